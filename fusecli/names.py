@@ -1,0 +1,40 @@
+"""Ordering and wording the names and sizes that come from files."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+_DIGITS = re.compile(r"([0-9]+)")
+
+
+def natural_key(name: str) -> tuple[list[str | tuple[int, str]], str]:
+    """Sorts scale_2 before scale_10."""
+    parts = _DIGITS.split(name)
+    # Numbers are compared as text of a known length, since int() refuses very long ones.
+    return [(len(number := part.lstrip("0")), number) if i % 2 else part for i, part in enumerate(parts)], name
+
+
+def listed(names: Iterable[object], most: int = 12) -> str:
+    words = [str(name) for name in names]
+    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest if words else "none"
+
+
+def shape_text(shape: Sequence[object]) -> str:
+    return f"({', '.join(map(str, shape))})"
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:,.1f} TB"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that a name can't steer a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
