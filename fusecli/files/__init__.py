@@ -1,0 +1,1 @@
+"""Reading tensors from files and writing results to them."""

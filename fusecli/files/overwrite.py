@@ -1,0 +1,71 @@
+"""Which existing files a run may replace."""
+
+import json
+import os
+import stat
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+from fusecli import limits
+from fusecli.errors import FileError
+from fusecli.files.provenance import METADATA_KEY, RESULT_OPERATIONS, Record
+
+FileId = tuple[int, int]
+# The writer puts the record first, so even a result that is cut short can be recognised.
+_RECORD_START = f'{{"__metadata__":{{"{METADATA_KEY}":'.encode()
+FORCE_HINT = "Choose another name, or add --force to replace it."
+
+
+def file_id(status: os.stat_result) -> FileId:
+    """The same for every name of a file."""
+    return status.st_dev, status.st_ino
+
+
+def file_ids(paths: Iterable[str | int]) -> set[FileId]:
+    found = set()
+    for path in paths:
+        with suppress(OSError):
+            found.add(file_id(os.stat(path)))
+    return found
+
+
+def holds_data(path: str, protected: Collection[FileId]) -> bool:
+    """Whether writing `path` would lose anything. It is an error if that would be one of the run's inputs."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return False
+    if stat.S_ISDIR(status.st_mode):
+        raise FileError("this is a folder, so a file can't be written under its name", "Choose another name.", path)
+    if stat.S_ISREG(status.st_mode) and file_id(status) in protected:
+        raise FileError("this is an input of the run, and inputs are never overwritten", "Choose another output.", path)
+    return stat.S_ISREG(status.st_mode) and status.st_size > 0
+
+
+def earlier_record(path: str) -> Record | None:
+    """The record of an earlier result; an empty one if the file ends inside it; None if the file is something else."""
+    with open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if file.read(len(_RECORD_START)) != _RECORD_START or length > limits.HEADER_BYTES:
+            return None
+        text = file.read(length).decode(errors="replace")
+    try:
+        record = json.loads(json.JSONDecoder().raw_decode(text)[0])
+        return record if record["operation"] in RESULT_OPERATIONS else None
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return {} if len(_RECORD_START) + len(text) < length else None
+
+
+def check_replaceable(path: str, record: Record, *, named: bool, force: bool, protected: Collection[FileId]) -> None:
+    """`named` says that the user gave this very path, where otherwise it was derived from an input's."""
+    if not holds_data(path, protected) or force:
+        return
+    earlier = earlier_record(path)
+    if earlier is None:
+        raise FileError("this file exists, and it doesn't record being a result of fusecli", FORCE_HINT, path)
+    if named or not earlier:
+        return
+    before, now = ([source.get("path") for source in one.get("sources", [])] for one in (earlier, record))
+    if before != now or None in now:
+        origin = ", ".join(name or "a pipe" for name in before[:3])
+        raise FileError(f"this file holds the result of another input ({origin})", FORCE_HINT, path)

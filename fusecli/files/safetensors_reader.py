@@ -1,0 +1,89 @@
+"""Safetensors files and sharded indexes of them."""
+
+import json
+import math
+import os
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+from safetensors import SafetensorError, safe_open
+
+from fusecli import dtypes
+from fusecli.errors import FileError, concerning
+from fusecli.files.descriptor import path_of
+from fusecli.files.formats import COPY_AGAIN, identify
+from fusecli.files.source import OpenFile, Source, check_header_size, check_tensor_count
+from fusecli.files.tensors import FileTensor, Tensor
+
+
+def read_safetensors(source: Source, file: OpenFile) -> None:
+    source.tensors, source.metadata = _read_header(file)
+
+
+def _read_header(file: OpenFile) -> tuple[dict[str, Tensor], dict[str, str]]:
+    offset = 8 + int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
+    if offset > file.status.st_size:
+        raise _truncated(file, f"its header alone needs {offset:,}")
+    check_header_size(offset)
+    tensors: dict[str, Tensor] = {}
+    try:
+        with safe_open(path_of(file.descriptor), "numpy", backend="pread") as opened:
+            names = opened.offset_keys()
+            check_tensor_count(len(names))
+            # The library has checked that the data has no holes, so each tensor starts where the last one ended.
+            for name in names:
+                entry = opened.get_slice(name)
+                if (dtype := dtypes.BY_NAME.get(entry.get_dtype())) is None:
+                    raise FileError(f"{name} has the unknown type {entry.get_dtype()}", "Save the file without it.")
+                shape = entry.get_shape()
+                tensors[name] = FileTensor(dtype, shape, file.path, file.descriptor, offset)
+                offset += math.prod(shape) * dtype.bits // 8
+            return tensors, opened.metadata() or {}
+    except SafetensorError as error:
+        raise _diagnose(file, offset, error) from error
+
+
+def _diagnose(file: OpenFile, data_offset: int, error: Exception) -> FileError:
+    with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        header = json.loads(os.pread(file.descriptor, data_offset - 8, 8))
+        ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
+        if (needed := data_offset + max(ends)) > file.status.st_size:
+            return _truncated(file, f"its header promises {needed:,}")
+    return FileError(f"a damaged safetensors file ({error})", COPY_AGAIN)
+
+
+def _truncated(file: OpenFile, promise: str) -> FileError:
+    return FileError(f"truncated: {file.status.st_size:,} bytes are there, and {promise}", COPY_AGAIN)
+
+
+def read_index(source: Source, file: OpenFile) -> None:
+    check_header_size(file.status.st_size)
+    try:
+        weight_map = json.loads(os.pread(file.descriptor, file.status.st_size, 0))["weight_map"]
+        names_by_shard = defaultdict(list)
+        for name, shard in weight_map.items():
+            names_by_shard[PurePosixPath(shard)].append(name)
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"truncated or damaged JSON ({error})", COPY_AGAIN) from error
+    except (KeyError, TypeError, AttributeError) as error:
+        raise FileError("this JSON has no weight_map from tensors to files", "Name a sharded index.") from error
+    check_tensor_count(len(weight_map))
+
+    for shard, names in names_by_shard.items():
+        path = _shard_path(file.path, shard)
+        with concerning(path, f"unreadable shard of {file.path}"):
+            if identify(opened := source.open(path)) != "safetensors":
+                raise FileError("this shard isn't a safetensors file", COPY_AGAIN)
+            tensors, _ = _read_header(opened)
+        for name in names:
+            if name not in tensors:
+                raise FileError(f"{name} isn't in {shard}, where the index puts it", "Copy the whole set again.")
+            source.add(name, tensors[name])
+
+
+def _shard_path(index_path: str, shard: PurePosixPath) -> str:
+    # The name is judged, not where its links lead: in a Hugging Face cache every file links out to a blob.
+    if shard.is_absolute() or ".." in shard.parts or "\0" in str(shard):
+        raise FileError(f"the shard {shard} lies outside the index's folder", "Keep the shards beside their index.")
+    return os.path.join(os.path.dirname(index_path), shard)
