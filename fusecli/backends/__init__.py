@@ -1,0 +1,1 @@
+"""The array primitives that the formulas run on."""

@@ -1,0 +1,1 @@
+"""The formulas: aggregation and attention fusion. No I/O."""

@@ -1,0 +1,129 @@
+"""Softmax attention in tiles, so that no more than a cache's worth of scores exists at a time.
+
+Scores are in bits (the queries carry the factor log2 e), since exp2 is faster than exp.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fusecli.backends.base import Array, Mask, Ops
+from fusecli.slicing import Box, boxes
+
+# While each query's total weight is within this factor of 1, weights neither overflow nor lose digits.
+_SAFE_TOTAL = 2.0**64
+# Lower scores weigh nothing beside the peak's 0, and exp2 is slow where it underflows.
+_LOWEST_SCORE = -100.0
+
+
+class Memory(NamedTuple):
+    """A span of key tokens, zero at padding."""
+
+    tokens: Array  # (rows, keys, width): keys then values, or one vector that serves all heads as both
+    real: Mask | None
+
+
+class Attention:
+    """One block of queries attending over spans of keys. `memories` is iterated more than once.
+
+    Heads come in groups that share their keys: a group for each head, or one group of all.
+    """
+
+    def __init__(
+        self,
+        queries: Array,
+        memories: Iterable[Memory],
+        has_key: Mask | None,
+        heads: int,
+        shared: bool,
+        ops: Ops,
+        budget: int,
+    ) -> None:
+        rows, count, width = queries.shape
+        self._groups, self._members = (1, heads) if shared else (heads, 1)
+        self._memories, self._has_key, self._shared, self._ops, self._budget = memories, has_key, shared, ops, budget
+        self._shape = (rows, count, self._groups, self._members)
+        self._queries = queries.reshape(*self._shape, width // heads).swapaxes(1, 2)
+        # Softmax subtracts each query's peak only to keep exp in range. Most scores are in range already.
+        self._shift: Array | None = None
+        if not self._mix():
+            self._shift = self._peaks()
+            self._mix()
+
+    def result(self) -> Array:
+        """(rows, queries, width): the heads' mixtures of values, side by side."""
+        return (self._mixed / self._total).swapaxes(1, 2).reshape(*self._shape[:2], -1)
+
+    def weights(self, memory: Memory) -> Array:
+        """(rows, queries, keys), averaged over the heads."""
+        average = self._ops.zeros((*self._shape[:2], memory.tokens.shape[1]), self._queries)
+        shares = 1 / (self._total * (self._groups * self._members))
+        for box, scores in self._scores(memory):
+            weights = self._by_member(self._exponentiate(scores, box))
+            weights *= shares[box]
+            average[box[0], box[2]] += _sum_axis(_sum_axis(weights, 3), 1)
+        return average if memory.real is None else average * self._ops.from_host(memory.real[:, None], average)
+
+    def _mix(self) -> bool:
+        """Sum the weighted values and the weights; False if unshifted weights left the safe range."""
+        self._mixed, self._total = self._zeros(self._queries.shape[-1]), self._zeros(1)
+        unchecked = self._shift is None
+        for memory in self._memories:
+            values = self._split(memory.tokens, -1)
+            counts = np.ones(values.shape[:1] + values.shape[2:3], bool) if memory.real is None else memory.real
+            counted = self._ops.from_host(counts[:, None, :, None], values)
+            for box, scores in self._scores(memory):
+                weights = self._exponentiate(scores, box)
+                total = weights @ counted[box[0]]
+                if unchecked and not float(total.max()) < _SAFE_TOTAL:
+                    return False
+                unchecked = False
+                self._total[box] += self._by_member(total)
+                self._mixed[box] += self._by_member(weights @ values[box[:2]])
+        if self._has_key is not None:
+            self._total = self._ops.fill(self._total, self._has_key, 1)
+        return float(self._total.min()) > 1 / _SAFE_TOTAL and float(self._total.max()) < _SAFE_TOTAL
+
+    def _peaks(self) -> Array:
+        peaks = self._zeros(1) - math.inf
+        self._shift = peaks  # from here on, padding scores minus infinity
+        for memory in self._memories:
+            for box, scores in self._scores(memory):
+                peaks[box] = self._ops.maximum(peaks[box], self._ops.max(self._by_member(scores), -1)[..., None])
+        return peaks if self._has_key is None else self._ops.fill(peaks, self._has_key, 0)
+
+    def _scores(self, memory: Memory) -> Iterator[tuple[Box, Array]]:
+        """Tiles (rows, groups, queries * members, keys), each with its box in (rows, groups, queries)."""
+        keys = self._split(memory.tokens, 0).swapaxes(2, 3)
+        penalty = None
+        if memory.real is not None and self._shift is not None:
+            penalty = self._ops.from_host(np.where(memory.real, 0, -np.inf)[:, None, None], keys)
+        for box in boxes(self._queries.shape[:3], self._budget // (self._members * keys.shape[3])):
+            queries = self._queries[box]
+            scores = queries.reshape(*queries.shape[:2], -1, queries.shape[4]) @ keys[box[:2]]
+            if penalty is not None:
+                scores += penalty[box[0]]
+            yield box, scores
+
+    def _exponentiate(self, scores: Array, box: Box) -> Array:
+        if self._shift is not None:
+            scores -= self._shift[box].reshape(*scores.shape[:3], 1)
+            scores = self._ops.maximum(scores, _LOWEST_SCORE)
+        return self._ops.exp2(scores)
+
+    def _split(self, tokens: Array, part: int) -> Array:
+        """The keys (part 0) or values (part -1) as (rows, groups, keys, width)."""
+        parts = tokens.reshape(*tokens.shape[:2], 1 if self._shared else 2, self._groups, -1)
+        return parts[:, :, part].swapaxes(1, 2)
+
+    def _by_member(self, tile: Array) -> Array:
+        return tile.reshape(*tile.shape[:2], -1, self._members, tile.shape[3])
+
+    def _zeros(self, width: int) -> Array:
+        return self._ops.zeros((*self._shape, width), self._queries).swapaxes(1, 2)
+
+
+def _sum_axis(values: Array, axis: int) -> Array:
+    return values.squeeze(axis) if values.shape[axis] == 1 else values.sum(axis)

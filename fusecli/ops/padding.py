@@ -1,0 +1,95 @@
+"""Which steps are real: what masks and lengths mean, and where each row's real steps lie."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+
+from fusecli.backends.base import Mask
+from fusecli.errors import InputError
+from fusecli.names import listed
+
+MaskKind = Literal["mask", "padding-mask", "lengths"]
+
+
+def real_from_mask(values: np.ndarray, kind: MaskKind, name: str) -> Mask:
+    if values.dtype.kind == "f" and np.isnan(values).any():
+        raise InputError(f"the mask {name} holds NaN", "Make the mask again, from zeros and ones.")
+    if kind == "padding-mask":
+        return values == 0
+    if values.dtype.kind in "fi" and values.size and values.min() < 0:
+        raise InputError(
+            f"{name} holds {values.min():g}, so it is an additive mask, in which zero is real",
+            f"Give it as --padding-mask {name}.",
+        )
+    return values != 0
+
+
+def real_from_lengths(
+    lengths: np.ndarray, name: str, total: int, steps: slice, stride: int = 1, first_row: int = 0
+) -> Mask:
+    """(rows,) -> (rows, steps), for a feature of `total` steps that took every `stride`th one."""
+    counts = lengths.astype("f8")
+    if (wrong := ~((counts >= 0) & (counts <= total * stride) & (counts == np.floor(counts)))).any():
+        row = int(wrong.argmax())
+        raise InputError(
+            f"{name} gives row {first_row + row} the length {lengths[row]}, "
+            f"not a whole number from 0 to {total * stride}",
+            "If the lengths count steps before striding, add --mask-stride N; if the time axis is first, "
+            "--layout time-first.",
+        )
+    return np.arange(steps.start, steps.stop) < np.ceil(counts / stride).astype("i8")[:, None]
+
+
+def check_one_clock(name: str, scales: Sequence[str], steps: Sequence[int], strides: Sequence[int]) -> None:
+    """Lengths that scales share can count the steps of all only if those of one stride are equally long."""
+    clocks = set(zip(strides, steps, strict=True))
+    if len(clocks) > len(dict(clocks)):
+        described = listed(f"{scale} has {count} steps" for scale, count in zip(scales, steps, strict=True))
+        raise InputError(
+            f"the lengths in {name} can't count the steps of every scale: {described}",
+            "For a scale made by x[:, ::N] add --mask-stride SCALE=N; or give --lengths SCALE=NAME, or --no-mask.",
+        )
+
+
+def empty_row_error(row: object, lack: str) -> InputError:
+    return InputError(
+        f"row {row} has no real {lack}", "Check the mask, or add --empty-rows zero to give such rows zeros."
+    )
+
+
+class Padding:
+    """The padding of a block of rows. The mask is read span by span, so a row may be of any length."""
+
+    def __init__(self, read: Callable[[slice], Mask], rows: int, spans: Sequence[slice], skip: int = 0) -> None:
+        self._read = read
+        self._only_span = read(spans[0]) if len(spans) == 1 else None
+        self._skip = skip
+        self.count, self.first, self.last = np.zeros((3, rows), "i8")
+        for span in spans:
+            self._note(self._unskipped(span), span.start)
+        self.count = np.maximum(self.count - skip, 0)
+
+    @classmethod
+    def of(cls, real: Mask, skip: int = 0) -> "Padding":
+        return cls(lambda _: real, len(real), [slice(0, real.shape[1])], skip)
+
+    def _note(self, real: Mask, start: int) -> None:
+        found = np.count_nonzero(real, axis=1)
+        to_skip = self._skip - self.count
+        position = (real.cumsum(1) > to_skip[:, None] if self._skip else real).argmax(1)
+        np.copyto(self.first, start + position, where=(to_skip >= 0) & (found > to_skip))
+        np.copyto(self.last, start + real.shape[1] - 1 - real[:, ::-1].argmax(1), where=found > 0)
+        self.count += found
+
+    def _unskipped(self, steps: slice) -> Mask:
+        return self._read(steps) if self._only_span is None else self._only_span[:, steps]
+
+    def real(self, steps: slice) -> Mask:
+        real = self._unskipped(steps)
+        if self._skip:
+            real = real & (np.arange(steps.start, steps.stop) >= self.first[:, None]) & (self.count > 0)[:, None]
+        return real
+
+    def first_empty_row(self) -> int | None:
+        return None if self.count.all() else int(self.count.argmin())
