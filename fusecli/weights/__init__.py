@@ -1,0 +1,1 @@
+"""Finding, checking, initialising, preparing and saving fusion weights."""
