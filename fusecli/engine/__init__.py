@@ -1,0 +1,1 @@
+"""One job: choose tensors and masks, plan from headers, stream blocks."""

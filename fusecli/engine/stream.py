@@ -1,0 +1,110 @@
+"""Running a plan's blocks on threads. Each thread reads, computes and writes a block of its own."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from fusecli.backends.base import Backend
+from fusecli.engine.plan import Findings, Plan, Schedule
+from fusecli.engine.selection import Kept
+from fusecli.engine.view import by_rows
+from fusecli.engine.worker import Worker
+from fusecli.errors import InputError
+from fusecli.files.writer import Writer
+from fusecli.minifloats import decode
+from fusecli.slicing import boxes
+
+Progress = Callable[[float], None]  # is given the share of the job that is done
+_COPY_ELEMENTS = 1 << 19
+
+
+class _Abandoned(Exception):
+    """Ends a block whose result is no longer wanted."""
+
+
+def stream(plan: Plan, backend: Backend, writer: Writer, threads: int, progress: Progress | None = None) -> Findings:
+    for kept in plan.kept:
+        copy_kept(kept, writer)
+    schedule = plan.schedule(backend)
+    affordable = backend.budget.total_bytes // (schedule.held_elements * plan.arithmetic.itemsize)
+    _Crew(plan, schedule, backend, writer, progress).run(min(threads, len(schedule.blocks), affordable))
+    return schedule.findings()
+
+
+class _Crew:
+    def __init__(
+        self, plan: Plan, schedule: Schedule, backend: Backend, writer: Writer, progress: Progress | None
+    ) -> None:
+        self._plan, self._schedule, self._backend, self._writer, self._progress = (
+            plan,
+            schedule,
+            backend,
+            writer,
+            progress,
+        )
+        self._numbers = iter(range(len(schedule.blocks)))
+        self._lock = threading.Lock()
+        self._elements_read = 0
+        # Blocks before a failed one still finish, so the error is about the first bad row whatever the timing.
+        self._failed_block = len(schedule.blocks)
+        self._error: BaseException | None = None
+
+    def run(self, threads: int) -> None:
+        helpers = [threading.Thread(target=self._work) for _ in range(threads - 1)]
+        try:
+            for helper in helpers:
+                helper.start()
+            self._work()
+            for helper in helpers:
+                helper.join()
+        finally:  # after a signal too, no thread may outlive the files that it uses
+            self._failed_block = -1
+            for helper in filter(threading.Thread.is_alive, helpers):
+                helper.join()
+        if self._error:
+            raise self._error
+
+    def _work(self) -> None:
+        number, plan = -1, self._plan
+        try:
+            with self._backend.lane() as ops:
+                for number in self._numbers:
+                    on_read = partial(self._on_read, number)
+                    worker = Worker(ops, plan.arithmetic, self._writer, plan.output.allow_nonfinite, on_read)
+                    self._schedule.run(self._schedule.blocks[number], worker)
+        except _Abandoned:
+            pass
+        except Exception as error:
+            with self._lock:
+                if number < self._failed_block:
+                    self._failed_block, self._error = number, error
+
+    def _on_read(self, number: int, elements: int) -> None:
+        if number > self._failed_block:
+            raise _Abandoned
+        if self._progress:
+            with self._lock:
+                self._elements_read += elements
+                self._progress(min(1, self._elements_read / self._schedule.read_elements))
+
+
+def copy_kept(kept: Kept, writer: Writer | None) -> None:
+    """Copy a tensor through, and check that every input that holds it agrees."""
+    first, *others = kept.copies
+    view = by_rows(first.tensor)
+    for rows, steps in boxes((view.rows, view.steps), _COPY_ELEMENTS):
+        stored = view.read(rows, steps)
+        for other in others:
+            ours, theirs = (
+                decode(stored, first.tensor.dtype),
+                decode(by_rows(other.tensor).read(rows, steps), other.tensor.dtype),
+            )
+            if (differs := (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))).any():
+                raise InputError(
+                    f"{first.name} and {other.name} differ in row {rows.start + differs.any((1, 2)).argmax()}",
+                    "The inputs hold other rows, or the same rows in another order: bring them into one order.",
+                )
+        if writer:
+            writer.write(kept.name, (view.rows, view.steps), (rows, steps), stored)
