@@ -1,0 +1,89 @@
+"""Running jobs in worker processes on this machine."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+
+from fusecli.batch.chunks import Chunk, Result, completed, failed, run_chunk
+from fusecli.engine.job import Outcome, Runner
+
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+_worker_runner: Runner
+
+
+def run_in_processes(runner: Runner, chunks: Sequence[Chunk], workers: int, window: int) -> Iterator[Result]:
+    waiting = deque(chunks)
+    while waiting:
+        lost = yield from _run_pool(runner, waiting, workers, window)
+        # One dead worker takes the pool with it. Alone, each of its jobs shows whether it is the cause.
+        suspects: deque[Chunk] = deque([job] for chunk in lost for job in chunk)
+        while suspects:
+            for chunk in (yield from _run_pool(runner, suspects, 1, 1)):
+                yield from failed(chunk, "its worker process was killed twice", "If memory ran out, use fewer --jobs.")
+
+
+def _run_pool(runner: Runner, waiting: deque[Chunk], workers: int, window: int) -> Generator[Result, None, list[Chunk]]:
+    """Yields results until the work is done or a worker dies, and returns the chunks that were lost."""
+    running: dict[Future, Chunk] = {}
+    with _pool(runner, workers) as pool:
+        try:
+            for future in completed(lambda chunk: pool.submit(_run_in_worker, chunk), waiting, running, window):
+                if future is None:
+                    yield None
+                else:
+                    outcomes = future.result()
+                    yield from zip(running.pop(future), outcomes, strict=True)
+        except BrokenProcessPool:
+            return list(running.values())
+    return []
+
+
+@contextmanager
+def _pool(runner: Runner, workers: int) -> Iterator[ProcessPoolExecutor]:
+    # Forked workers start at once, with the libraries and the weights in place. Only on Linux is that safe.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (runner,))
+    try:
+        # Workers are born with the parent's handlers, so signals wait until they have their own.
+        unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            pool.submit(int)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+        yield pool
+    finally:
+        # Results are whole or absent whenever a worker dies, and the run sweeps up after it.
+        children = multiprocessing.active_children()
+        for child in children:
+            child.kill()
+        pool.shutdown(wait=False, cancel_futures=True)
+        for child in children:
+            child.join()
+
+
+def _start_worker(runner: Runner) -> None:
+    global _worker_runner
+    _worker_runner = runner
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent answers it
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _run_in_worker(chunk: Chunk) -> list[Outcome]:
+    return run_chunk(_worker_runner, chunk)
