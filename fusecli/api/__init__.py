@@ -1,0 +1,1 @@
+"""The two operations as Python calls on arrays in memory."""

@@ -1,0 +1,1 @@
+"""Training fusion weights on cached features."""
