@@ -1,0 +1,1 @@
+"""Typer commands, reports and the error boundary. Nothing else imports typer or rich."""

@@ -1,0 +1,62 @@
+"""Making a function a command: its groups of options are spread out, and its errors become messages."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import typer
+
+from fusecli.cli.console import show_error
+from fusecli.errors import as_fusecli_error
+
+_CLOSED_PIPE = 141
+
+
+class Group(NamedTuple):
+    """In `Annotated[T, Group(make)]`: the value is `make(...)`, whose parameters become the command's options."""
+
+    make: Callable[..., Any]
+
+
+def _group(parameter: inspect.Parameter) -> Group | None:
+    return next((note for note in getattr(parameter.annotation, "__metadata__", ()) if isinstance(note, Group)), None)
+
+
+def _options(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    options = []
+    for parameter in inspect.signature(function).parameters.values():
+        group = _group(parameter)
+        options += _options(group.make) if group else [parameter.replace(kind=parameter.KEYWORD_ONLY)]
+    return options
+
+
+def _call(function: Callable[..., Any], values: dict[str, Any]) -> Any:
+    parameters = inspect.signature(function).parameters.items()
+    return function(
+        **{name: _call(group.make, values) if (group := _group(one)) else values[name] for name, one in parameters}
+    )
+
+
+def register(app: typer.Typer, name: str, module: ModuleType) -> None:
+    """`module` has the function `command` and the text `EXAMPLE`."""
+
+    def guarded(**values: Any) -> None:
+        try:
+            status = _call(module.command, values)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            status = _CLOSED_PIPE
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except Exception as failure:
+            error = as_fusecli_error(failure)
+            show_error(error)
+            status = error.exit_status
+        raise typer.Exit(status or 0)
+
+    options = _options(module.command)
+    guarded.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
+    guarded.__annotations__ = {option.name: option.annotation for option in options}
+    app.command(name, help=module.command.__doc__, epilog=f"Example: {module.EXAMPLE}")(guarded)

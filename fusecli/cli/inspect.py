@@ -1,0 +1,167 @@
+"""fusecli inspect"""
+
+import json
+import math
+import os
+import shlex
+from contextlib import ExitStack, suppress
+from typing import Annotated, Any
+
+import typer
+
+from fusecli.cli.console import console, plain, show_error
+from fusecli.cli.options import Threads, option
+from fusecli.cli.report import show_rows
+from fusecli.engine.advice import Advice, advise
+from fusecli.engine.catalog import Catalog
+from fusecli.engine.pairing import with_heads
+from fusecli.engine.statistics import measure
+from fusecli.errors import FusecliError, as_fusecli_error, concerning
+from fusecli.files.inputs import Input, find_input, open_input
+from fusecli.files.tensors import Tensor
+from fusecli.names import counted, listed, printable, shape_text, size_text
+from fusecli.weights.storage import SIDECAR_NAME, load_weights
+
+EXAMPLE = "fusecli inspect features.safetensors --stats"
+_STATISTICS = ("min", "max", "mean", "std", "nan", "inf")
+_LONGEST_METADATA = 400
+Facts = dict[str, Any]
+
+
+def command(
+    paths: Annotated[list[str], typer.Argument(metavar="FILE...", help="Files of tensors, or - for standard input.")],
+    threads: Threads,
+    stats: Annotated[
+        bool, option("Report", "--stats", help="Read each tensor, for its range, mean, deviation and NaNs.")
+    ] = False,
+    as_json: Annotated[bool, option("Report", "--json", help="Print a line of JSON for each file instead.")] = False,
+) -> int:
+    """Show a file's tensors and metadata, and the command that fits it."""
+    status = 0
+    for i, path in enumerate(paths):
+        try:
+            with ExitStack() as spools:
+                facts = _examine(find_input(path, spools), stats, threads)
+        except Exception as failure:
+            show_error(error := as_fusecli_error(failure, path))
+            facts, status = {"input": path, "status": "failed", "error": str(error)}, 1
+        if as_json:
+            print(json.dumps(facts), flush=True)
+        elif facts["status"] == "ok":
+            _show(facts, first=not i)
+    return status
+
+
+def _examine(given: Input, stats: bool, threads: int) -> Facts:
+    with open_input(given, checkpoint=given.path.endswith(".ckpt")) as source, concerning(given.path):
+        catalog = Catalog([source], [given.stem])
+        tensors = [
+            {
+                "name": name,
+                "shape": tensor.shape,
+                "dtype": tensor.dtype.name,
+                **(_statistics(tensor, threads) if stats else {}),
+            }
+            for name, _, _, tensor in catalog.entries
+        ]
+        source.check_unchanged()
+        path = _quoted(
+            os.path.join(".", given.path) if given.path.startswith("-") and given.spool is None else given.path
+        )
+        if any(name.endswith("attention.in_proj_weight") for name in source.tensors):
+            recorded = catalog.records[0].get("operation") == "weights"
+            settings = "" if recorded else " --features A,B --query A --heads N"
+            advice, commands = Advice([], [], [], None), [f"fusecli fuse INPUT --weights {path}{settings}"]
+        else:
+            advice = advise(catalog, _weights_beside(given))
+            commands = [
+                " ".join(["fusecli", name, path, *map(_quoted, flags)]) + (f"  # if {' and '.join(ifs)}" if ifs else "")
+                for name, flags, ifs in advice.suggestions
+            ]
+        return {
+            "input": given.path,
+            "status": "ok",
+            "format": source.format,
+            "bytes": sum(file.status.st_size for file in source.files),
+            "tensors": tensors,
+            "metadata": dict(sorted(source.metadata.items())),
+            "modes": advice.modes,
+            "fusion": advice.fusion,
+            "obstacle": advice.obstacle and str(advice.obstacle),
+            "commands": commands,
+        }
+
+
+def _weights_beside(given: Input) -> Any:
+    with suppress(FusecliError):
+        if given.spool is None:
+            return with_heads(load_weights(os.path.join(os.path.dirname(given.path), SIDECAR_NAME))[0], None)
+    return None
+
+
+def _statistics(tensor: Tensor, threads: int) -> Facts:
+    if tensor.dtype.kind not in ("float", "integer"):
+        return dict.fromkeys(_STATISTICS)
+    found = measure(tensor, threads)
+    values = (found.minimum, found.maximum, found.mean, found.deviation) if found.finite else (math.nan,) * 4
+    return {
+        name: value if math.isfinite(value) else None
+        for name, value in zip(_STATISTICS, (*values, found.nan, found.infinite), strict=True)
+    }
+
+
+def _quoted(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    return (
+        "$'"
+        + "".join(chr(byte) if chr(byte).isalnum() and byte < 128 else f"\\x{byte:02x}" for byte in os.fsencode(word))
+        + "'"
+    )
+
+
+def _show(facts: Facts, first: bool) -> None:
+    to, tensors = console(), facts["tensors"]
+    if not first:
+        to.print()
+    about = f"  {facts['format']}, {counted(len(tensors), 'tensor')}, {size_text(facts['bytes'])}"
+    to.print(plain(facts["input"], "bold").append_text(plain(about, "not bold dim")), soft_wrap=True)
+    to.print()
+    columns = [name for name in _STATISTICS if tensors and name in tensors[0]]
+    rows = [[plain(heading, "dim") for heading in ("tensor", "shape", "dtype", *columns)]]
+    for tensor in tensors:
+        numbers = [
+            plain(_number(tensor[name]), "red" if name in ("nan", "inf") and tensor[name] else "") for name in columns
+        ]
+        rows.append(
+            [
+                plain(tensor["name"], "bold"),
+                plain(shape_text(tensor["shape"]), "cyan"),
+                plain(tensor["dtype"]),
+                *numbers,
+            ]
+        )
+    show_rows(to, rows)
+    to.print()
+    lines = [
+        (
+            f"metadata {printable(key)}",
+            text if len(text) <= _LONGEST_METADATA else f"{text[:_LONGEST_METADATA]}... (all in --json)",
+        )
+        for key, text in facts["metadata"].items()
+    ]
+    lines += [
+        ("aggregate modes", ", ".join(facts["modes"])),
+        ("can be fused", facts["fusion"] and listed(facts["fusion"])),
+    ]
+    for label, text in [*lines, ("no command fits", facts["obstacle"])]:
+        if text:
+            to.print(plain(f"{label}: ", "blue").append_text(plain(text, "default")))
+    if facts["commands"]:
+        to.print()
+    for line in facts["commands"]:
+        to.print(plain(line, "bold green"), soft_wrap=True)
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else str(value) if isinstance(value, int) else f"{value:.4g}"

@@ -1,0 +1,53 @@
+"""The report on a weights file that was written."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from fusecli.cli.console import console, plain
+from fusecli.cli.options import Reporting
+from fusecli.cli.report import show_rows
+from fusecli.weights.model import Weights
+
+
+def show_weights(
+    weights: Weights, path: str, reporting: Reporting, facts: Mapping[str, object], lines: Sequence[str] = ()
+) -> None:
+    """`facts` join the JSON, and `lines` the report for people."""
+    features = list(zip(weights.features or (), weights.widths, strict=True))
+    if reporting.json:
+        settings = {
+            "hidden_dim": weights.hidden,
+            "heads": weights.heads,
+            "norm": weights.norm,
+            "residual": weights.residual,
+        }
+        named = [{"name": name, "width": width} for name, width in features]
+        query = features[weights.query or 0][0]
+        print(
+            json.dumps(
+                {
+                    **facts,
+                    "output": path,
+                    "status": "ok",
+                    "features": named,
+                    "query": query,
+                    **settings,
+                    "digest": weights.digest,
+                }
+            )
+        )
+    elif not reporting.quiet:
+        to = console()
+        to.print(plain(f"weights: {weights.description}", "bold"))
+        to.print()
+        show_rows(
+            to,
+            [
+                [plain("query" if i == weights.query else "key", "blue"), plain(name, "bold"), plain(f"width {width}")]
+                for i, (name, width) in enumerate(features)
+            ],
+        )
+        to.print()
+        for line in lines:
+            to.print(plain(line), soft_wrap=True)
+        to.print(plain("wrote ", "green").append_text(plain(path, "bold default")), soft_wrap=True)
