@@ -1,0 +1,94 @@
+"""Ways to drive the real command line, and the backends and block sizes to drive it on."""
+
+import io
+import json
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from fusecli.backends.base import Budget
+from fusecli.backends.choice import start_backend
+from fusecli.cli.app import run
+from fusecli.engine import feature
+
+ROOT = Path(__file__).parent.parent
+FUSECLI = [sys.executable, "-m", "fusecli"]
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+needs_cupy = pytest.mark.skipif(
+    not (torch.cuda.is_available() and find_spec("cupy")), reason="no CUDA device with CuPy"
+)
+
+
+class Ran(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def lines(self):
+        """What --json printed."""
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+def _checked(ran, status):
+    assert "Traceback" not in ran.err and "This is a bug" not in ran.err, ran.err
+    assert status is None or ran.status == status, f"exit status {ran.status}\n{ran.err}"
+    return ran
+
+
+def call(*arguments, status=0):
+    """Run the command line in this process, which is quick. Pipes, signals and workers need `spawn`."""
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+    with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as ended:
+        run([str(argument) for argument in arguments])
+    return _checked(Ran(ended.value.code or 0, out.buffer.getvalue().decode(), err.buffer.getvalue().decode()), status)
+
+
+def spawn(*arguments, status=0, **options):
+    """Run the command line as a process of its own; `options` go to subprocess.run."""
+    done = subprocess.run([*FUSECLI, *map(str, arguments)], capture_output=True, timeout=120, **options)
+    return _checked(Ran(done.returncode, done.stdout.decode(errors="surrogateescape"), done.stderr.decode()), status)
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("numpy", "cpu"), id="numpy"),
+        pytest.param(("torch", "cpu"), id="torch"),
+        pytest.param(("torch", "cuda"), id="torch-cuda", marks=needs_gpu),
+        pytest.param(("cupy", "cuda"), id="cupy", marks=needs_cupy),
+    ]
+)
+def place(request):
+    """A backend and its device."""
+    return request.param
+
+
+@pytest.fixture(params=["whole", "few-rows", "split-rows"])
+def everywhere(request, place, monkeypatch):
+    """Flags for each backend, with blocks that hold a small file whole, a few of its rows, or part of a row."""
+    budgets = {
+        "few-rows": Budget(tile=400, block=3000, scores=200, keys=16, total_bytes=1 << 30),
+        "split-rows": Budget(tile=20, block=100, scores=12, keys=3, total_bytes=1 << 30),
+    }
+    if request.param in budgets:
+        monkeypatch.setattr(start_backend(*place), "budget", budgets[request.param])
+        monkeypatch.setattr(feature, "MASK_TILE", budgets[request.param].scores // 2)
+    return ["--backend", place[0], "--device", place[1]]
