@@ -1,0 +1,119 @@
+"""Every order of a fusion's products is about as accurate as the definition computed in float32."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+import reference
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import assert_close, output_of, random_mask, random_tensors, random_weights, weights_flags
+
+from fusecli.engine import fuse
+from fusecli.weights.strategy import Sizes, Strategy, cheapest
+
+HIDDEN, HEADS = 24, 3
+SHAPES = {
+    "no key": {"a": (6, 8, 5)},
+    "one key token": {"a": (6, 8, 5), "b": (6, 9)},
+    "one key feature": {"a": (6, 8, 5), "b": (6, 7, 9)},
+    "two key features": {"a": (6, 8, 5), "b": (6, 7, 9), "c": (6, 2, 3)},
+}
+# Each case changes features and weights by name: values * factor + offset.
+CASES = {
+    "plain": {},
+    "steep softmax": {"attention.in_proj_weight": (10, 0)},
+    "offset inputs": dict.fromkeys("abc", (1, 1000)),
+    "offset projections": {f"projections.{i}.bias": (1, 1000) for i in range(3)},
+    "offset norms": {f"norms.{i}.bias": (1, 30) for i in range(3)},
+    "offset attention": {"attention.in_proj_bias": (1, 30)},
+    "tiny variance": dict.fromkeys("abc", (1e-3, 0)) | {f"projections.{i}.bias": (1e-4, 0) for i in range(3)},
+    "no variance": dict.fromkeys("abc", (0, 0)) | {f"projections.{i}.bias": (0, 2) for i in range(3)},
+    "uneven inputs": {"a": (np.logspace(-3, 3, 5), 0), "b": (np.logspace(3, -3, 9), 0)},
+    "rank-deficient": {"projections.0.weight": (0, 0.5), "projections.1.weight": (np.arange(HIDDEN)[:, None] < 2, 0)},
+    "zero gains": {f"norms.{i}.weight": (np.arange(HIDDEN) % 2, 0) for i in range(3)},
+}
+
+
+def strategies_for(key_tokens, narrows):
+    kinds = [{}]
+    if key_tokens == 1:
+        kinds = [{"one_key": True, "merge_output": merge} for merge in (False, True)]
+    elif key_tokens:
+        merges = product((False, True), repeat=2)
+        kinds += [{"absorb": True, "merge_query": query, "merge_output": output} for query, output in merges]
+    return [Strategy(narrow, **kind) for narrow in narrows for kind in kinds]
+
+
+class Problem:
+    def __init__(self, shapes, case="plain", norm=True, masked=True, residual=True):
+        features, weights = random_tensors(**shapes), random_weights([x[-1] for x in shapes.values()], HIDDEN, norm)
+        for name, (factor, offset) in CASES[case].items():
+            for tensors in (tensors for tensors in (features, weights) if name in tensors):
+                tensors[name] = (tensors[name] * factor + offset).astype("f4")
+        masks = {f"{name}_attention_mask": random_mask(shape[:-1], ord(name)) for name, shape in shapes.items()}
+        if len(shapes) > 1:
+            masks["b_attention_mask"][2] = False
+        self.tensors = features | masks
+        self.flags = [*weights_flags(weights, HEADS, shapes, "a"), "--attention", "--empty-rows", "zero"]
+        self.flags += ["--no-mask"] * (not masked) + ["--no-residual"] * (not residual)
+        arguments = (list(features.values()), weights, HEADS, 0, list(masks.values()) if masked else None, residual)
+        self.exact, self.rounded = reference.fuse(*arguments), reference.fuse(*arguments, dtype="f4")
+        self.key_tokens = self.exact[1].shape[-1]
+
+    def outputs(self, narrows, monkeypatch, *flags):
+        for strategy in strategies_for(self.key_tokens, narrows):
+            monkeypatch.setattr(fuse, "cheapest", lambda sizes, strategy=strategy: (strategy, 1.0))
+            output = output_of("fuse", self.tensors, *self.flags, *flags)
+            yield strategy, (output["fused"], output["attention"])
+
+    def check(self, narrows, monkeypatch, *flags):
+        for strategy, outputs in self.outputs(narrows, monkeypatch, *flags):
+            for ours, exact, rounded in zip(outputs, self.exact, self.rounded, strict=True):
+                allowed = 4 * np.linalg.norm(rounded - exact) + 3e-7 * np.linalg.norm(exact)
+                assert np.linalg.norm(ours - exact) <= allowed, strategy
+
+
+def all_or_none(shapes):
+    return [(narrow,) * len(shapes) for narrow in (False, True)]
+
+
+@pytest.mark.parametrize("shapes", SHAPES.values(), ids=SHAPES)
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("norm", [True, False], ids=["norm", "no-norm"])
+def test_hard_numbers(shapes, case, norm, monkeypatch):
+    Problem(shapes, case, norm).check(all_or_none(shapes), monkeypatch, "--backend", "numpy")
+
+
+@pytest.mark.parametrize("shapes", SHAPES.values(), ids=SHAPES)
+@pytest.mark.parametrize("case", ["plain", "steep softmax"])
+def test_backends_and_block_sizes(shapes, case, everywhere, monkeypatch):
+    Problem(shapes, case).check([(case == "plain",) * len(shapes)], monkeypatch, *everywhere)
+
+
+@pytest.mark.parametrize("shapes", SHAPES.values(), ids=SHAPES)
+def test_without_masks_or_residual(shapes, monkeypatch):
+    Problem(shapes, masked=False, residual=False).check(all_or_none(shapes), monkeypatch)
+
+
+@pytest.mark.parametrize("shapes", SHAPES.values(), ids=SHAPES)
+def test_every_strategy_is_exact_in_float64(shapes, monkeypatch):
+    problem = Problem(shapes)
+    problem.tensors["a"] = problem.tensors["a"].astype("f8")
+    for _, outputs in problem.outputs(product((False, True), repeat=len(shapes)), monkeypatch):
+        for ours, exact in zip(outputs, problem.exact, strict=True):
+            assert_close(ours, exact, 1e-13)
+
+
+@settings(max_examples=200)
+@given(
+    rows=st.integers(0, 10**6),
+    features=st.lists(st.tuples(st.integers(1, 5000), st.integers(1, 2048)), min_size=1, max_size=4),
+    hidden=st.sampled_from([8, 64, 1024]),
+    residual=st.booleans(),
+)
+def test_the_strategy_that_is_chosen_is_among_those_tested(rows, features, hidden, residual):
+    tokens, widths = zip(*features, strict=True)
+    strategy, cost = cheapest(Sizes(rows, tokens, widths, hidden, 8, residual))
+    assert strategy in strategies_for(sum(tokens[1:]), [strategy.narrow]) and cost >= 0
+    assert all(width < hidden for width, narrow in zip(widths, strategy.narrow, strict=True) if narrow)
