@@ -37,4 +37,4 @@ def counted(number: int, noun: str) -> str:
 
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that a name can't steer a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

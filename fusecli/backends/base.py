@@ -22,8 +22,6 @@ class Ops(Protocol):
 
     def cast(self, values: Array, dtype: DType) -> Array: ...
 
-    def contiguous(self, values: Array) -> Array: ...
-
     def concat(self, parts: Sequence[Array], axis: int) -> Array: ...
 
     def fill(self, values: Array, real: Mask, filler: float) -> Array:
@@ -31,7 +29,10 @@ class Ops(Protocol):
 
     def max(self, values: Array, axis: int) -> Array: ...
 
-    def maximum(self, left: Array, right: Array | float) -> Array: ...
+    def maximum(self, left: Array, right: Array) -> Array: ...
+
+    def at_least(self, values: Array, lowest: float) -> Array:
+        """May reuse `values`."""
 
     def exp2(self, values: Array) -> Array:
         """May reuse `values`."""
@@ -76,5 +77,5 @@ class Backend(Protocol):
     def lane(self) -> AbstractContextManager[Lane]: ...
 
 
-CPU_BUDGET = Budget(tile=1 << 19, block=3 << 19, scores=1 << 17, keys=512, total_bytes=200 << 20)
-GPU_BUDGET = Budget(tile=1 << 22, block=1 << 24, scores=1 << 24, keys=8192, total_bytes=1200 << 20)
+CPU_BUDGET = Budget(tile=1 << 19, block=3 << 19, scores=1 << 19, keys=512, total_bytes=200 << 20)
+GPU_BUDGET = Budget(tile=1 << 23, block=1 << 24, scores=1 << 26, keys=8192, total_bytes=1200 << 20)

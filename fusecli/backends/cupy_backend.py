@@ -61,7 +61,7 @@ class CupyLane(NumpyOps):
 
     def store(self, values: Array, dtype: DType) -> np.ndarray:
         stored = self._outbound.take(values.size, dtype.storage).reshape(values.shape)
-        return self.contiguous(encode(values, dtype, cupy)).get(self._stream, out=stored)
+        return cupy.ascontiguousarray(encode(values, dtype, cupy)).get(self._stream, out=stored)
 
 
 class CupyBackend(LanePool):

@@ -27,9 +27,6 @@ class NumpyOps:
     def cast(self, values: Array, dtype: DType) -> Array:
         return values.astype(dtype.storage, copy=False)
 
-    def contiguous(self, values: Array) -> Array:
-        return self.xp.ascontiguousarray(values)
-
     def concat(self, parts: Sequence[Array], axis: int) -> Array:
         return parts[0] if len(parts) == 1 else self.xp.concatenate(parts, axis)
 
@@ -44,8 +41,11 @@ class NumpyOps:
     def max(self, values: Array, axis: int) -> Array:
         return values.max(axis)
 
-    def maximum(self, left: Array, right: Array | float) -> Array:
+    def maximum(self, left: Array, right: Array) -> Array:
         return self.xp.maximum(left, right)
+
+    def at_least(self, values: Array, lowest: float) -> Array:
+        return self.xp.maximum(values, lowest, out=values)
 
     def exp2(self, values: Array) -> Array:
         return self.xp.exp2(values, out=values)

@@ -21,9 +21,6 @@ class TorchOps:
     def cast(self, values: Tensor, dtype: DType) -> Tensor:
         return values.to(getattr(torch, dtype.common_name))
 
-    def contiguous(self, values: Tensor) -> Tensor:
-        return values.contiguous()
-
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return parts[0] if len(parts) == 1 else torch.cat(tuple(parts), axis)
 
@@ -34,8 +31,11 @@ class TorchOps:
     def max(self, values: Tensor, axis: int) -> Tensor:
         return values.amax(axis)
 
-    def maximum(self, left: Tensor, right: Tensor | float) -> Tensor:
-        return left.clamp(min=right)
+    def maximum(self, left: Tensor, right: Tensor) -> Tensor:
+        return left.maximum(right)
+
+    def at_least(self, values: Tensor, lowest: float) -> Tensor:
+        return values.clamp_(min=lowest)
 
     def exp2(self, values: Tensor) -> Tensor:
         return values.exp2_()

@@ -2,33 +2,21 @@
 
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated
 
 import typer
 
-from fusecli import __version__
-from fusecli.cli.command import register
+from fusecli.cli.command import Version, register
 
 _COMMANDS = ("aggregate", "fuse", "inspect", "import-weights", "fit")
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"fusecli {__version__}")
-        raise typer.Exit
-
-
-def _root(
-    _version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
-    ] = False,
-) -> None:
+def _root(_version: Version = False) -> None:
     """Aggregate multi-scale outputs, and fuse features with attention, from files of any size."""
 
 
 def build(commands: Sequence[str] = _COMMANDS) -> typer.Typer:
     app = typer.Typer(
-        callback=_root,
+        callback=_root if len(commands) > 1 else lambda: None,
         no_args_is_help=True,
         add_completion=len(commands) > 1,
         pretty_exceptions_enable=False,

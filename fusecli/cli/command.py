@@ -5,14 +5,27 @@ import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from fusecli import __version__
 from fusecli.cli.console import show_error
+from fusecli.cli.plain_values import PlainValuesCommand
 from fusecli.errors import as_fusecli_error
 
 _CLOSED_PIPE = 141
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fusecli {__version__}")
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+]
 
 
 class Group(NamedTuple):
@@ -56,7 +69,8 @@ def register(app: typer.Typer, name: str, module: ModuleType) -> None:
             status = error.exit_status
         raise typer.Exit(status or 0)
 
-    options = _options(module.command)
+    version = inspect.Parameter("version", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Version)
+    options = [*_options(module.command), version]
     guarded.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
     guarded.__annotations__ = {option.name: option.annotation for option in options}
-    app.command(name, help=module.command.__doc__, epilog=f"Example: {module.EXAMPLE}")(guarded)
+    app.command(name, cls=PlainValuesCommand, help=module.command.__doc__, epilog=f"Example: {module.EXAMPLE}")(guarded)

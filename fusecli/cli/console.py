@@ -1,42 +1,76 @@
-"""Printing. Names come from files, so all text goes through `plain`, and none is read as markup."""
+"""Printing. Names come from files, so nothing printed is read as markup, and control characters are spelled out."""
 
+import os
 import sys
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from fusecli.errors import FusecliError
 from fusecli.names import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
-    from rich.text import Text
 
-_UNWRAPPED = 1 << 16
-
-
-def plain(text: str, style: str = "") -> "Text":
-    from rich.text import Text
-
-    return Text(printable(text), style)
+Span = tuple[str, str]  # text, and its style
+Cell = Sequence[Span]
 
 
-def console(stderr: bool = False) -> "Console":
-    """rich is imported only when something is printed with it, which --quiet and --json are spared."""
+def rich_console(stream: TextIO) -> "Console":
     from rich.console import Console
 
     class PipeAware(Console):
         def on_broken_pipe(self) -> NoReturn:
             raise BrokenPipeError
 
-    stream = sys.stderr if stderr else sys.stdout
-    stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    # In a pipe or a log nothing is wrapped, so that names can be searched for.
-    return PipeAware(
-        stderr=stderr, highlight=False, markup=False, emoji=False, width=None if stream.isatty() else _UNWRAPPED
-    )
+    return PipeAware(file=stream, highlight=False, markup=False, emoji=False)
 
 
-def show_error(error: FusecliError, to: "Console | None" = None) -> None:
-    to = to or console(stderr=True)
-    to.print(plain("error: ", "bold red").append(printable(error.problem), "not bold default"), soft_wrap=True)
+class Printer:
+    """A terminal gets rich's colours. A pipe or a log gets plain, unwrapped lines, and is spared rich's import."""
+
+    def __init__(self, stderr: bool = False) -> None:
+        self._stream = sys.stderr if stderr else sys.stdout
+        self._stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        self._rich = rich_console(self._stream) if self._stream.isatty() or os.environ.get("FORCE_COLOR") else None
+        self.has_unicode = self._stream.encoding.lower().startswith("utf")
+
+    def line(self, *spans: Span, wrap: bool = False) -> None:
+        """Unless it wraps between words, a long line is left to the terminal, and can be copied in one piece."""
+        safe = [(printable(text), style) for text, style in spans]
+        if self._rich:
+            from rich.text import Text
+
+            self._rich.print(Text.assemble(*safe), soft_wrap=not wrap)
+        else:
+            print("".join(text for text, _ in safe), file=self._stream)
+
+    def table(self, rows: Sequence[Sequence[Cell]]) -> None:
+        """Aligned columns. Those that don't fit go on a further line, so no name is ever cut or split."""
+        widths = [max(map(self._width, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            spans: list[Span] = []
+            used, gap = 0, 2
+            for i, (cell, width) in enumerate(zip(row, widths, strict=True)):
+                if self._rich and i > 1 and self._width(cell) and used + gap + width > self._rich.width:
+                    self.line(*spans)
+                    spans, used, gap = [], 0, min(widths[0], 12) + 6
+                if self._width(cell):
+                    spans += [(" " * gap, ""), *cell]
+                    used, gap = used + gap + self._width(cell), 0
+                gap += width - self._width(cell) + 2
+            self.line(*spans)
+
+    def _width(self, cell: Cell) -> int:
+        text = "".join(printable(text) for text, _ in cell)
+        if text.isascii():
+            return len(text)
+        from rich.cells import cell_len
+
+        return cell_len(text)
+
+
+def show_error(error: FusecliError) -> None:
+    to = Printer(stderr=True)
+    to.line(("error: ", "bold red"), (error.problem, ""), wrap=True)
     if error.hint:
-        to.print(plain(" hint: ", "cyan").append(printable(error.hint), "default"), soft_wrap=True)
+        to.line((" hint: ", "cyan"), (error.hint, ""), wrap=True)

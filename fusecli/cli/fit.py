@@ -9,7 +9,9 @@ from fusecli.batch.discovery import find_inputs
 from fusecli.cli.command import Group
 from fusecli.cli.options import Device, Force, Inputs, Report, Tensors, Threads, option
 from fusecli.cli.progress import Bar
+from fusecli.cli.report import seconds_text
 from fusecli.cli.weight_options import HIDDEN_DIM, SEED, Architecture, Design
+from fusecli.cli.weights_report import show_weights
 from fusecli.engine.job import Job
 from fusecli.errors import DeviceError, UsageError
 from fusecli.names import counted
@@ -78,8 +80,6 @@ def command(
         import torch
 
         from fusecli.backends.torch_backend import device_errors, start_device
-        from fusecli.cli.report import seconds_text
-        from fusecli.cli.weights_report import show_weights
         from fusecli.training.loop import Score, Trainer
 
         torch.set_num_threads(threads)

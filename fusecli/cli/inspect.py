@@ -9,9 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fusecli.cli.console import console, plain, show_error
+from fusecli.cli.console import Printer, show_error
 from fusecli.cli.options import Threads, option
-from fusecli.cli.report import show_rows
 from fusecli.engine.advice import Advice, advise
 from fusecli.engine.catalog import Catalog
 from fusecli.engine.pairing import with_heads
@@ -19,7 +18,7 @@ from fusecli.engine.statistics import measure
 from fusecli.errors import FusecliError, as_fusecli_error, concerning
 from fusecli.files.inputs import Input, find_input, open_input
 from fusecli.files.tensors import Tensor
-from fusecli.names import counted, listed, printable, shape_text, size_text
+from fusecli.names import counted, listed, shape_text, size_text
 from fusecli.weights.storage import SIDECAR_NAME, load_weights
 
 EXAMPLE = "fusecli inspect features.safetensors --stats"
@@ -121,31 +120,24 @@ def _quoted(word: str) -> str:
 
 
 def _show(facts: Facts, first: bool) -> None:
-    to, tensors = console(), facts["tensors"]
+    to, tensors = Printer(), facts["tensors"]
     if not first:
-        to.print()
+        to.line()
     about = f"  {facts['format']}, {counted(len(tensors), 'tensor')}, {size_text(facts['bytes'])}"
-    to.print(plain(facts["input"], "bold").append_text(plain(about, "not bold dim")), soft_wrap=True)
-    to.print()
+    to.line((facts["input"], "bold"), (about, "dim"), wrap=True)
+    to.line()
     columns = [name for name in _STATISTICS if tensors and name in tensors[0]]
-    rows = [[plain(heading, "dim") for heading in ("tensor", "shape", "dtype", *columns)]]
+    rows = [[(heading, "dim") for heading in ("tensor", "shape", "dtype", *columns)]]
     for tensor in tensors:
         numbers = [
-            plain(_number(tensor[name]), "red" if name in ("nan", "inf") and tensor[name] else "") for name in columns
+            (_number(tensor[name]), "red" if name in ("nan", "inf") and tensor[name] else "") for name in columns
         ]
-        rows.append(
-            [
-                plain(tensor["name"], "bold"),
-                plain(shape_text(tensor["shape"]), "cyan"),
-                plain(tensor["dtype"]),
-                *numbers,
-            ]
-        )
-    show_rows(to, rows)
-    to.print()
+        rows.append([(tensor["name"], "bold"), (shape_text(tensor["shape"]), "cyan"), (tensor["dtype"], ""), *numbers])
+    to.table([[[span] for span in row] for row in rows])
+    to.line()
     lines = [
         (
-            f"metadata {printable(key)}",
+            f"metadata {key}",
             text if len(text) <= _LONGEST_METADATA else f"{text[:_LONGEST_METADATA]}... (all in --json)",
         )
         for key, text in facts["metadata"].items()
@@ -156,11 +148,11 @@ def _show(facts: Facts, first: bool) -> None:
     ]
     for label, text in [*lines, ("no command fits", facts["obstacle"])]:
         if text:
-            to.print(plain(f"{label}: ", "blue").append_text(plain(text, "default")))
+            to.line((f"{label}: ", "blue"), (text, ""), wrap=True)
     if facts["commands"]:
-        to.print()
+        to.line()
     for line in facts["commands"]:
-        to.print(plain(line, "bold green"), soft_wrap=True)
+        to.line((line, "bold green"))
 
 
 def _number(value: float | None) -> str:

@@ -4,7 +4,7 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from fusecli.cli.console import console
+from fusecli.cli.console import rich_console
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -42,7 +42,7 @@ class Bar:
             progress.TaskProgressColumn(),
             *rate,
             progress.TimeRemainingColumn(),
-            console=console(stderr=True),
+            console=rich_console(sys.stderr),
             auto_refresh=False,
             transient=True,
             redirect_stdout=False,

@@ -1,18 +1,15 @@
-"""The shape report of a job, for people."""
+"""Shape reports, for people."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from rich.console import Console
-from rich.text import Text
-
-from fusecli.cli.console import plain
+from fusecli.cli.console import Cell, Printer
 from fusecli.engine.job import Job, Outcome
-from fusecli.engine.summary import Line
+from fusecli.engine.summary import Line, Summary
 from fusecli.names import listed, size_text
 
 _ROLE_STYLES = {"result": "bold green", "also": "green", "kept": "green", "query": "bold magenta"}
-_MOST_LINES = 40
-_BAR_CELLS = 12
+_MOST_LEFT_OUT = 40
+_BAR_CELLS = 20
 
 
 def seconds_text(seconds: float) -> str:
@@ -21,88 +18,57 @@ def seconds_text(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 120 else f"{seconds // 60:.0f} min {seconds % 60:.0f} s"
 
 
-def _shape(line: Line) -> Text:
-    text = Text("(")
+def speed_text(outcome: Outcome, nbytes: int, seconds: float) -> str:
+    place = f"{outcome.backend} on {outcome.device}"
+    if outcome.status != "ok":
+        return place
+    return f"{place}, {size_text(nbytes)} in {seconds_text(seconds)} ({size_text(nbytes / max(seconds, 1e-6))}/s)"
+
+
+def _shape(line: Line) -> Cell:
     axes = line.axes if len(line.axes) == len(line.shape) else (*line.axes[:1], *[""] * len(line.shape))
-    for i, (axis, length) in enumerate(zip(axes, line.shape, strict=False)):
-        text.append(", " if i else "").append(f"{axis} " if axis else "", "dim").append(str(length), "cyan")
-    return text.append(")")
+    spans = []
+    for axis, length in zip(axes, line.shape, strict=False):
+        spans += [(", ", ""), (f"{axis} " if axis else "", "dim"), (str(length), "cyan")]
+    return [("(", ""), *spans[1:], (")", "")]
 
 
-def show_rows(to: Console, rows: Sequence[Sequence[Text]]) -> None:
-    """Aligned columns. Cells that don't fit go on a further line, so no name is ever cut or split."""
-    widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
-    for row in rows:
-        line, used = Text("  "), 2
-        for i, (cell, width) in enumerate(zip(row, widths, strict=True)):
-            if i > 1 and cell and used + width > to.width:
-                to.print(_stripped(line), soft_wrap=True)
-                line, used = Text(" " * (widths[0] + 6)), widths[0] + 6
-            line.append_text(cell).append(" " * (width - cell.cell_len + 2))
-            used += width + 2
-        to.print(_stripped(line), soft_wrap=True)
-
-
-def _stripped(line: Text) -> Text:
-    line.rstrip()
-    return line
-
-
-def show_lines(to: Console, lines: Sequence[Line]) -> None:
-    show_rows(
-        to,
+def show_summary(to: Printer, summary: Summary, source: str, shares: Mapping[str, float] | None = None) -> None:
+    to.line((summary.title, "bold"), (f"  {source}", "dim"), wrap=True)
+    to.line()
+    to.table(
         [
             [
-                plain(line.role, _ROLE_STYLES.get(line.role, "blue")),
-                plain(line.name, "bold"),
+                [(line.role, _ROLE_STYLES.get(line.role, "blue"))],
+                [(line.name, "bold")],
                 _shape(line),
-                plain(line.dtype),
-                plain(line.remark, "dim"),
+                [(line.dtype, "")],
+                [(line.remark, "dim")],
             ]
-            for line in lines
-        ],
+            for line in (*summary.features, *summary.masks, *summary.outputs)
+        ]
     )
-
-
-def show_job(to: Console, job: Job, outcome: Outcome) -> None:
-    summary = outcome.summary
-    assert summary
-    to.print(plain(summary.title, "bold").append_text(plain(f"  {job.label}", "not bold dim")), soft_wrap=True)
-    to.print()
-    show_lines(to, [*summary.features, *summary.masks, *summary.outputs])
-    notes = [f"left out: {listed(summary.left_out, _MOST_LINES)}"] * bool(summary.left_out) + summary.notes
-    to.print()
-    if shares := outcome.findings.shares:
-        bar = "#" if to.options.ascii_only else "█"
-        show_rows(
-            to,
+    to.line()
+    if shares:
+        block = "█" if to.has_unicode else "#"
+        bars = [block * round(_BAR_CELLS * share) if share > 0 else "" for share in shares.values()]
+        to.table(
             [
-                [
-                    plain("" if i else "attention to", "blue"),
-                    plain(name, "bold"),
-                    plain(f"{share:6.1%}"),
-                    plain(bar * round(_BAR_CELLS * share if share > 0 else 0), "magenta"),
-                ]
-                for i, (name, share) in enumerate(shares.items())
-            ],
+                [[("" if i else "attention to", "blue")], [(name, "bold")], [(f"{share:6.1%}", "")], [(bar, "magenta")]]
+                for i, ((name, share), bar) in enumerate(zip(shares.items(), bars, strict=True))
+            ]
         )
+    notes = [f"left out: {listed(summary.left_out, _MOST_LEFT_OUT)}"] * bool(summary.left_out) + summary.notes
     for note in notes:
-        to.print(plain(f"  {note}", "yellow" if "untrained" in note or "overrides" in note else "dim"), soft_wrap=True)
+        to.line((f"  {note}", "yellow" if note.endswith("untrained") or note.startswith("--") else "dim"), wrap=True)
     if notes or shares:
-        to.print()
+        to.line()
+
+
+def show_job(to: Printer, job: Job, outcome: Outcome) -> None:
+    assert outcome.summary
+    show_summary(to, outcome.summary, job.label, outcome.findings.shares)
     verb = {"ok": "wrote", "planned": "would write", "skipped": "up to date:"}[outcome.status]
-    to.print(
-        plain(f"{verb} ", "green").append_text(
-            plain("standard output" if job.output == "-" else job.output, "bold default")
-        ),
-        soft_wrap=True,
-    )
+    to.line((f"{verb} ", "green"), ("standard output" if job.output == "-" else job.output, "bold"))
     if outcome.status != "skipped":
-        facts = [f"{outcome.backend} on {outcome.device}"]
-        if outcome.status == "ok":
-            facts.append(rate_text(summary.input_bytes, outcome.seconds))
-        to.print(plain(", ".join(facts), "dim"), soft_wrap=True)
-
-
-def rate_text(nbytes: int, seconds: float) -> str:
-    return f"{size_text(nbytes)} in {seconds_text(seconds)} ({size_text(nbytes / max(seconds, 1e-6))}/s)"
+        to.line((speed_text(outcome, outcome.summary.input_bytes, outcome.seconds), "dim"))

@@ -8,12 +8,14 @@ from collections import Counter
 from fusecli.batch.destinations import assign_outputs
 from fusecli.batch.discovery import Found
 from fusecli.batch.run import Run
-from fusecli.cli.console import console, plain, show_error
+from fusecli.cli.console import Printer, show_error
 from fusecli.cli.options import RunOptions
 from fusecli.cli.progress import Bar
+from fusecli.cli.report import show_job, show_summary, speed_text
 from fusecli.engine.job import Job, Outcome, Runner
 from fusecli.engine.plan import Operation
 from fusecli.engine.summary import Line
+from fusecli.errors import FusecliError
 from fusecli.files.overwrite import FileId
 from fusecli.names import counted
 
@@ -31,7 +33,7 @@ class Narrator:
         self._bar = Bar(sum(run.sizes[job] for job in run.jobs), not options.reporting.quiet)
         self._started = time.perf_counter()
         self._bytes_done = self._bytes_read = 0
-        self._failures: list[Outcome] = []
+        self._errors: list[FusecliError] = []
         self._current: Job | None = None
         self._jobs_passed = 0
         self.counts: Counter[str] = Counter()
@@ -46,10 +48,8 @@ class Narrator:
         if self._batch:
             self._close_batch()
         elif self.example and not any(self._options.reporting):
-            from fusecli.cli.report import show_job
-
-            show_job(console(self._to_stderr), *self.example)
-        return max((outcome.error.exit_status for outcome in self._failures if outcome.error), default=0)
+            show_job(Printer(self._to_stderr), *self.example)
+        return int(bool(self._errors))
 
     def advanced(self, job: Job | None, share: float) -> None:
         if job and self._options.batch.merge and job is not self._current:  # its jobs all finish at the very end
@@ -66,7 +66,7 @@ class Narrator:
     def finished(self, job: Job, outcome: Outcome) -> None:
         self.counts[outcome.status] += 1
         if outcome.error:
-            self._failures.append(outcome)
+            self._errors.append(outcome.error)
         elif not self.example or (self.example[1].status == "skipped" and outcome.status != "skipped"):
             self.example = job, outcome
         if outcome.status == "ok" and outcome.summary:
@@ -84,42 +84,28 @@ class Narrator:
             self.advanced(None, 0)
 
     def _close_batch(self) -> None:
-        if self._failures:
-            errors = console(stderr=True)
-            for outcome in self._failures:
-                if outcome.error:
-                    show_error(outcome.error, errors)
-        if any(self._options.reporting):
+        to = None if any(self._options.reporting) else Printer(self._to_stderr)
+        if to and self.example and (summary := self.example[1].summary):
+            show_summary(to, summary, f"as in {self.example[0].label}")
+            sys.stdout.flush()
+        for error in self._errors:
+            show_error(error)
+        if not to:
             return
-        from fusecli.cli.report import rate_text, show_lines
-
-        to, merge = console(self._to_stderr), self._options.batch.merge
-        if self.example and (summary := self.example[1].summary):
-            to.print(
-                plain(summary.title, "bold").append_text(plain(f"  as in {self.example[0].label}", "not bold dim")),
-                soft_wrap=True,
-            )
-            to.print()
-            show_lines(to, [*summary.features, *summary.masks, *summary.outputs])
-            for note in summary.notes:
-                to.print(plain(f"  {note}", "dim"), soft_wrap=True)
-            to.print()
+        merge, total = self._options.batch.merge, len(self._run.jobs)
         words = {"ok": "merged" if merge else "done", "planned": "planned", "skipped": "up to date", "failed": "failed"}
         tally = [f"{self.counts[status]:,} {word}" for status, word in words.items() if self.counts[status]]
-        if left := len(self._run.jobs) - self.counts.total():
+        if left := total - self.counts.total():
             tally.append("nothing written" if merge else f"{left:,} not run")
         where = f", into {self._options.path}" if self.example else ""
-        to.print(
-            plain(
-                f"{counted(len(self._run.jobs), 'job')}: {', '.join(tally) or 'nothing to do'}{where}",
-                "red" if self._failures else "green",
-            ),
-            soft_wrap=True,
+        to.line(
+            (
+                f"{counted(total, 'job')}: {', '.join(tally) or 'nothing to do'}{where}",
+                "red" if self._errors else "green",
+            )
         )
-        if self.example and self.counts["ok"]:
-            outcome = self.example[1]
-            rate = rate_text(self._bytes_read, time.perf_counter() - self._started)
-            to.print(plain(f"{outcome.backend} on {outcome.device}, {rate}", "dim"), soft_wrap=True)
+        if self.example and self.example[1].status != "skipped":
+            to.line((speed_text(self.example[1], self._bytes_read, time.perf_counter() - self._started), "dim"))
 
 
 def _as_json(job: Job, outcome: Outcome) -> dict[str, object]:

@@ -3,9 +3,8 @@
 import json
 from collections.abc import Mapping, Sequence
 
-from fusecli.cli.console import console, plain
+from fusecli.cli.console import Printer
 from fusecli.cli.options import Reporting
-from fusecli.cli.report import show_rows
 from fusecli.weights.model import Weights
 
 
@@ -37,17 +36,16 @@ def show_weights(
             )
         )
     elif not reporting.quiet:
-        to = console()
-        to.print(plain(f"weights: {weights.description}", "bold"))
-        to.print()
-        show_rows(
-            to,
+        to = Printer()
+        to.line((f"weights: {weights.description}", "bold"))
+        to.line()
+        to.table(
             [
-                [plain("query" if i == weights.query else "key", "blue"), plain(name, "bold"), plain(f"width {width}")]
+                [[("query" if i == weights.query else "key", "blue")], [(name, "bold")], [(f"width {width}", "")]]
                 for i, (name, width) in enumerate(features)
-            ],
+            ]
         )
-        to.print()
+        to.line()
         for line in lines:
-            to.print(plain(line), soft_wrap=True)
-        to.print(plain("wrote ", "green").append_text(plain(path, "bold default")), soft_wrap=True)
+            to.line((line, ""))
+        to.line(("wrote ", "green"), (path, "bold"))

@@ -149,10 +149,11 @@ class AggregationPlan(Plan):
             wanted = int((tile / width) ** 0.5) if recipe.keeps_steps else _TIME_FIRST_RUN // min(time_first)
             rows = max(rows, wanted)
         pooled_width = width * len(recipe.modes)
+        block_rows = max(1, min(rows, tile // pooled_width))
         return Schedule(
-            cut(views[0].rows, min(rows, tile // pooled_width)),
+            cut(views[0].rows, block_rows),
             partial(self._run, tile),
-            held_elements=3 * tile + 3 * max(tile, pooled_width),
+            held_elements=3 * tile + 3 * (max(tile, width) if recipe.keeps_steps else block_rows * pooled_width),
             read_elements=sum(view.size if reads_all else view.rows * view.units for view in views),
         )
 

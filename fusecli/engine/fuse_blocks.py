@@ -77,7 +77,8 @@ class FusionBlocks:
         self._block_rows = max(1, budget.block // per_row, fewest // max(self._query_span, key_span))
         all_keys = self._block_rows * keys * memory_width
         self._keeps_memories = len(self._key_spans) <= 1 or all_keys <= 2 * budget.block
-        self._held = 3 * self._block_rows * per_row // 2 + 2 * budget.scores + all_keys * self._keeps_memories
+        scores = min(budget.scores, self._block_rows * sizes.heads * self._query_span * key_span)
+        self._held = 3 * self._block_rows * per_row // 2 + scores + all_keys * self._keeps_memories
 
     def schedule(self) -> Schedule:
         rows, queries = self._sizes.rows, self._sizes.tokens[0]

@@ -25,6 +25,11 @@ class Memory(NamedTuple):
     real: Mask | None
 
 
+class _Keys(NamedTuple):
+    vectors: Array  # (rows, groups, width, keys)
+    real: Mask | None
+
+
 class Attention:
     """One block of queries attending over spans of keys. `memories` is iterated more than once.
 
@@ -59,11 +64,12 @@ class Attention:
     def weights(self, memory: Memory) -> Array:
         """(rows, queries, keys), averaged over the heads."""
         average = self._ops.zeros((*self._shape[:2], memory.tokens.shape[1]), self._queries)
-        shares = 1 / (self._total * (self._groups * self._members))
-        for box, scores in self._scores(memory):
-            weights = self._by_member(self._exponentiate(scores, box))
+        shares, keys = 1 / (self._total * (self._groups * self._members)), self._keys(memory)
+        for box in self._tiles(keys):
+            weights = self._by_member(self._weights(keys, box))
             weights *= shares[box]
             average[box[0], box[2]] += _sum_axis(_sum_axis(weights, 3), 1)
+            del weights
         return average if memory.real is None else average * self._ops.from_host(memory.real[:, None], average)
 
     def _mix(self) -> bool:
@@ -71,46 +77,52 @@ class Attention:
         self._mixed, self._total = self._zeros(self._queries.shape[-1]), self._zeros(1)
         unchecked = self._shift is None
         for memory in self._memories:
-            values = self._split(memory.tokens, -1)
-            counts = np.ones(values.shape[:1] + values.shape[2:3], bool) if memory.real is None else memory.real
+            keys, values = self._keys(memory), self._split(memory.tokens, -1)
+            counts = np.ones(memory.tokens.shape[:2], bool) if memory.real is None else memory.real
             counted = self._ops.from_host(counts[:, None, :, None], values)
-            for box, scores in self._scores(memory):
-                weights = self._exponentiate(scores, box)
+            for box in self._tiles(keys):
+                weights = self._weights(keys, box)
                 total = weights @ counted[box[0]]
                 if unchecked and not float(total.max()) < _SAFE_TOTAL:
                     return False
                 unchecked = False
                 self._total[box] += self._by_member(total)
                 self._mixed[box] += self._by_member(weights @ values[box[:2]])
+                del weights  # so that the next tile takes its place
         if self._has_key is not None:
             self._total = self._ops.fill(self._total, self._has_key, 1)
         return float(self._total.min()) > 1 / _SAFE_TOTAL and float(self._total.max()) < _SAFE_TOTAL
 
     def _peaks(self) -> Array:
         peaks = self._zeros(1) - math.inf
-        self._shift = peaks  # from here on, padding scores minus infinity
         for memory in self._memories:
-            for box, scores in self._scores(memory):
-                peaks[box] = self._ops.maximum(peaks[box], self._ops.max(self._by_member(scores), -1)[..., None])
+            keys = self._keys(memory)
+            for box in self._tiles(keys):
+                peak = self._ops.max(self._by_member(self._scores(keys, box, masked=True)), -1)
+                peaks[box] = self._ops.maximum(peaks[box], peak[..., None])
         return peaks if self._has_key is None else self._ops.fill(peaks, self._has_key, 0)
 
-    def _scores(self, memory: Memory) -> Iterator[tuple[Box, Array]]:
-        """Tiles (rows, groups, queries * members, keys), each with its box in (rows, groups, queries)."""
-        keys = self._split(memory.tokens, 0).swapaxes(2, 3)
-        penalty = None
-        if memory.real is not None and self._shift is not None:
-            penalty = self._ops.from_host(np.where(memory.real, 0, -np.inf)[:, None, None], keys)
-        for box in boxes(self._queries.shape[:3], self._budget // (self._members * keys.shape[3])):
-            queries = self._queries[box]
-            scores = queries.reshape(*queries.shape[:2], -1, queries.shape[4]) @ keys[box[:2]]
-            if penalty is not None:
-                scores += penalty[box[0]]
-            yield box, scores
+    def _keys(self, memory: Memory) -> _Keys:
+        return _Keys(self._split(memory.tokens, 0).swapaxes(2, 3), memory.real)
 
-    def _exponentiate(self, scores: Array, box: Box) -> Array:
+    def _tiles(self, keys: _Keys) -> Iterator[Box]:
+        """Boxes in (rows, groups, queries)."""
+        return boxes(self._queries.shape[:3], self._budget // (self._members * keys.vectors.shape[3]))
+
+    def _scores(self, keys: _Keys, box: Box, masked: bool) -> Array:
+        """(rows, groups, queries * members, keys)."""
+        queries = self._queries[box]
+        scores = queries.reshape(*queries.shape[:2], -1, queries.shape[4]) @ keys.vectors[box[:2]]
+        if masked and keys.real is not None:
+            scores += self._ops.from_host(np.where(keys.real[box[0], None, None], 0, -np.inf), scores)
+        return scores
+
+    def _weights(self, keys: _Keys, box: Box) -> Array:
+        """Before they are divided by their total. Those of padding meet zeros, and aren't counted."""
+        scores = self._scores(keys, box, masked=self._shift is not None)
         if self._shift is not None:
             scores -= self._shift[box].reshape(*scores.shape[:3], 1)
-            scores = self._ops.maximum(scores, _LOWEST_SCORE)
+            scores = self._ops.at_least(scores, _LOWEST_SCORE)
         return self._ops.exp2(scores)
 
     def _split(self, tokens: Array, part: int) -> Array:

@@ -1,5 +1,6 @@
 """Affine maps that can be multiplied together ahead of time, and then turned into a backend's layers."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,19 @@ class Map(NamedTuple):
             return _add(heads.swapaxes(0, 1).reshape(*values.shape[:-1], -1), bias)
 
         return by_head
+
+
+def triangular_layer(triangle: Map, pieces: int, ops: Lane, dtype: DType) -> Layer:
+    """For an upper triangular matrix: each strip of outputs depends only on the inputs from its start on."""
+    assert triangle.bias is not None
+    outputs, inputs = triangle.weight.shape
+    starts = [inputs * i // pieces // 16 * 16 for i in range(pieces)]  # whole SIMD vectors
+    strips = [
+        (start, Map(triangle.weight[start:stop, start:]).layer(ops, dtype))
+        for start, stop in pairwise([*starts, outputs])
+    ]
+    bias = ops.load(triangle.bias.astype(dtype.storage), dtype, dtype)
+    return lambda values: _add(ops.concat([strip(values[..., start:]) for start, strip in strips], -1), bias)
 
 
 def _add(fresh: Array, bias: Array | None) -> Array:

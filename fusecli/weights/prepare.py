@@ -11,9 +11,9 @@ import numpy as np
 from fusecli.backends.base import Array, Lane
 from fusecli.dtypes import DType
 from fusecli.ops.fusion import NORM_EPSILON, Layer, Layers
-from fusecli.weights.maps import Map, chain
+from fusecli.weights.maps import Map, chain, triangular_layer
 from fusecli.weights.model import Weights
-from fusecli.weights.strategy import Strategy
+from fusecli.weights.strategy import Strategy, triangle_pieces
 
 
 def prepare(weights: Weights, query: int, strategy: Strategy, ops: Lane, dtype: DType) -> Layers:
@@ -21,7 +21,9 @@ def prepare(weights: Weights, query: int, strategy: Strategy, ops: Lane, dtype: 
         return chain(*(one.layer(ops, dtype) for one in ([maps[0].then(maps[1])] if merge else maps)))
 
     def encoder(code: Map) -> Layer:
-        return chain(layers(code), _rescale(weights.hidden, ops)) if weights.norm else layers(code)
+        narrow = len(code.weight) < weights.hidden
+        project = triangular_layer(code, triangle_pieces(code.weight.shape[1]), ops, dtype) if narrow else layers(code)
+        return chain(project, _rescale(weights.hidden, ops)) if weights.norm else project
 
     order = [query, *(i for i in range(len(weights.widths)) if i != query)]
     (query_code, query_basis), *keys = (

@@ -14,6 +14,11 @@ _PRODUCT_CALL = 8000
 _ELEMENT_PASS = 15
 
 
+def triangle_pieces(width: int) -> int:
+    """A narrow feature's code is a triangular product, made in this many strips so that most zeros are skipped."""
+    return min(4, max(1, width // 96))
+
+
 class Sizes(NamedTuple):
     """The query comes first in `tokens` and `widths`."""
 
@@ -77,10 +82,12 @@ def cost(strategy: Strategy, sizes: Sizes) -> float:
     counts = [sizes.rows * tokens for tokens in sizes.tokens]
     # What it takes to bring a feature's code back to the hidden width.
     expand = [code * hidden if narrow else 0 for code, narrow in zip(codes, strategy.narrow, strict=True)]
-    total: float = sum(
-        count * (width + 3 * _ELEMENT_PASS) * code + (_FACTOR * code + _PREPARE * 2 * hidden) * expansion
-        for count, width, code, expansion in zip(counts, sizes.widths, codes, expand, strict=True)
-    )
+    total = 0.0
+    for count, width, code, expansion in zip(counts, sizes.widths, codes, expand, strict=True):
+        share = (1 + 1 / triangle_pieces(width)) / 2 if expansion else 1
+        total += (
+            count * (width * share + 3 * _ELEMENT_PASS) * code + (_FACTOR * code + _PREPARE * 2 * hidden) * expansion
+        )
     if sizes.residual or len(counts) == 1:
         total += counts[0] * expand[0]
     if len(counts) == 1:
