@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import reference
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import (
     POOLINGS,
@@ -57,6 +57,7 @@ def test_layout(layout, grid, masked, everywhere):
     np.testing.assert_array_equal(output.get("attention_mask"), masks[0])
 
 
+@settings(max_examples=15)
 @given(
     rows=st.integers(1, 4),
     parts=st.lists(

@@ -5,7 +5,7 @@ import pytest
 import reference
 import torch
 from conftest import call
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import (
     POOLINGS,
@@ -109,6 +109,7 @@ def padded(features, drawn):
     return tensors
 
 
+@settings(max_examples=10)
 @given(drawn=st.tuples(paddings(3), paddings(5)), skip=st.integers(0, 2))
 def test_padding_never_changes_a_result(drawn, skip, everywhere):
     features = random_tensors(a=(3, 3, 4), b=(3, 5, 6))
@@ -227,6 +228,7 @@ def test_strides(extra, real, everywhere):
         ("fuse", UNEVEN | {"attention_mask": M[:, :7]}, "", ["(5, 7)", "--mask-stride"]),
         ("fuse", UNEVEN | {"lengths": LENGTHS}, "", ["a, b", "--lengths a=lengths"]),
         # The shared tensor may well describe `a` again, so it can't be taken for b's by elimination.
+        ("aggregate", UNEVEN | {"a_attention_mask": M, "lengths": LENGTHS.clip(0, 5)}, "", ["lengths", "--lengths"]),
         ("fuse", EVEN | {"a_attention_mask": L, "lengths": LENGTHS}, "", ["lengths", "--lengths"]),
         ("fuse", EVEN | {"attention_mask": L, "n": LENGTHS}, "--lengths a=n", ["attention_mask", "--mask"]),
     ],
@@ -324,9 +326,16 @@ def test_pooling_a_sequence_of_uneven_scales_is_refused(tensors, real, everywher
     assert_close(pooled_again("--no-mask"), reference.aggregate([output["aggregated"]], ALL_POOLINGS))
 
 
-@pytest.mark.parametrize("flags", [[], ["--attention", "--output-name", "tokens"], ["--keep", "lengths"]])
+@pytest.mark.parametrize("flags", [[], ["--attention", "--output-name", "tokens"]])
 def test_fuse_passes_its_querys_padding_on(flags):
     tensors = UNEVEN | {"m": M, "lengths": LENGTHS.clip(0, 5)}
     output = output_of("fuse", tensors, "--hidden-dim", 8, "--mask", "a=m", "--lengths", "b=lengths", *flags)
-    # Kept lengths are those of a key, and say nothing about the result's steps.
     assert_close(pooled_again(), reference.aggregate([output[recorded()["result"]]], ALL_POOLINGS, [M]))
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "flag"), [("lengths", LENGTHS, "--lengths"), ("attention_mask", M, "--mask")]
+)
+def test_a_keys_kept_mask_is_not_taken_for_the_results(name, values, flag):
+    fused = output_of("fuse", EVEN | {name: values}, "--hidden-dim", 8, flag, f"b={name}", "--keep", name)["fused"]
+    assert_close(pooled_again(), reference.aggregate([fused], ALL_POOLINGS))

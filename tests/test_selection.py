@@ -54,6 +54,13 @@ def test_a_mask_word_alone_does_not_make_a_mask():
     assert chosen("aggregate", tensors) == list(tensors)
 
 
+@pytest.mark.parametrize(("name", "shape"), [("attn_mask", (3, 4, 4)), ("mask", (3, 4, 6))], ids=["square", "expanded"])
+def test_a_mask_with_a_third_axis_is_not_pooled_as_a_scale(name, shape):
+    ran = run_on("aggregate", {"a": SCALES["other"], name: np.ones(shape, "f4")}, "--json", status=None)
+    (line,) = ran.lines
+    assert name in line["error"] if ran.status else line["left_out"] == [name]
+
+
 def test_the_report_lists_what_was_used_and_left_out():
     used, _, left_out = run_on("aggregate", SCALES | EXTRAS, "--features", "scale_2,other").out.partition("left out")
     assert used.index("scale_2") < used.index("other") and "scale_1" not in used

@@ -31,6 +31,7 @@ CASES = {
     "no variance": dict.fromkeys("abc", (0, 0)) | {f"projections.{i}.bias": (0, 2) for i in range(3)},
     "uneven inputs": {"a": (np.logspace(-3, 3, 5), 0), "b": (np.logspace(3, -3, 9), 0)},
     "rank-deficient": {"projections.0.weight": (0, 0.5), "projections.1.weight": (np.arange(HIDDEN)[:, None] < 2, 0)},
+    "outlier channel": {"b": (1, 300 * (np.arange(9) == 3))},
     "zero gains": {f"norms.{i}.weight": (np.arange(HIDDEN) % 2, 0) for i in range(3)},
 }
 
