@@ -1,0 +1,257 @@
+"""fusecli fit, and what fuse makes of the files that it writes."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import reference
+import torch
+from conftest import ROOT, call, needs_gpu
+from reference import assert_close, load, output_of, random_mask, random_tensors, save
+
+from fusecli import AttentionFusion
+from fusecli.training import examples
+
+WEIGHTS = "trained.safetensors"
+QUICK = ("--hidden-dim", 16, "--heads", 2, "--learning-rate", 0.01, "--epochs", 12, "--device", "cpu")
+QUICK += ("--layout", "batch-first")  # 4-D features need it stated
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+@pytest.fixture(autouse=True)
+def keep_thread_count():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def start(files, *flags, status=0):
+    """Train on one dict of tensors, or on a list of them. Such small steps are quickest on one thread."""
+    files = files if isinstance(files, list) else [files]
+    paths = [save(f"train-{i}.safetensors", tensors) for i, tensors in enumerate(files)]
+    return call("fit", *paths, "--target", "y", "-o", WEIGHTS, "--threads", 1, *flags, status=status)
+
+
+def fit(files, *flags):
+    return start(files, *QUICK, "--json", "--force", *flags).lines[0]
+
+
+def apply(tensors, *flags):
+    return output_of("fuse", tensors, "--weights", WEIGHTS, *flags)
+
+
+def accuracy(tensors, *flags):
+    return (apply(tensors, *flags)["logits"].argmax(1) == tensors["y"]).mean()
+
+
+def classes(rows=200, a=(3,), b=(4,), seed=0, masked=False):
+    """Features with the token axes `a` and `b`. Only b tells the class, so it has to pass through the attention."""
+    tensors = random_tensors(seed, a=(rows, *a, 5), b=(rows, *b, 6))
+    labels = np.arange(rows) * 3 // rows
+    tensors["b"] += 6 * np.eye(6, dtype="f4")[labels].reshape(rows, *[1] * len(b), 6)
+    for i, name in enumerate("ab" * masked):
+        real = tensors[f"{name}_attention_mask"] = random_mask(tensors[name].shape[:-1], seed + i)
+        tensors[name][~real] = np.nan
+    return tensors | {"y": labels}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_default_settings_read_held_out_digits(device):
+    make = runpy.run_path(ROOT / "sample_data" / "make.py")
+    tensors = make["features"](*make["digits"]())
+    tensors["y"], count = tensors.pop("labels"), make["HELD_OUT"]
+    report = start({name: x[count:] for name, x in tensors.items()}, "--hidden-dim", 64, "--device", device).out
+    assert "validation accuracy" in report
+    assert accuracy({name: x[:count] for name, x in tensors.items()}) >= 0.93
+
+
+def test_the_seed_decides_every_byte():
+    written = []
+    for seed in (1, 1, 2):
+        fit(classes(), "--epochs", 2, "--seed", seed)
+        written.append(Path(WEIGHTS).read_bytes())
+    assert written[0] == written[1] != written[2]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "form",
+    [{}, {"a": (), "b": ()}, {"a": ()}, {"masked": True}, {"a": (2, 3), "b": (2, 4), "masked": True}],
+    ids=["tokens", "pooled", "mixed", "masked", "frames"],
+)
+def test_classes_are_learned(form, device):
+    report = fit(classes(**form), "--device", device)
+    assert (report["task"], report["rows"], report["validation"]["rows"]) == ("classification", 200, 30)
+    assert report["validation"]["accuracy"] > 0.9
+    assert accuracy(classes(seed=1, **form)) > 0.95
+
+
+@pytest.mark.parametrize("outputs", [(), (1,), (3,)])
+@pytest.mark.parametrize(("unit", "offset"), [(1, 0), (1e-6, 1e-3), (1e4, -1e6)])
+def test_regression_predicts_in_the_targets_own_unit_and_shape(outputs, unit, offset):
+    def measurements(seed):
+        tensors = random_tensors(seed, a=(300, 3, 5), b=(300, 4, 6))
+        values = tensors["a"].mean(1)[:, : max(outputs, default=1)].reshape(300, *outputs)
+        return tensors | {"y": values * unit + offset}
+
+    report, fresh = fit(measurements(0), "--no-norm"), measurements(1)
+    prediction = apply(fresh)["prediction"]
+    assert prediction.shape == fresh["y"].shape
+    assert np.mean((prediction - fresh["y"]) ** 2) < 0.05 * fresh["y"].var()
+    assert report["task"] == "regression" and report["validation"]["r2"] > 0.95
+    assert report["validation"]["loss"] < 0.05 * unit**2
+
+
+def test_regression_keeps_an_offset_that_only_float64_can_hold():
+    tensors = {name: x.astype("f8") for name, x in classes(60).items()}
+    tensors["y"] = 1.7e9 + 10 * tensors["y"]
+    assert fit(tensors)["validation"]["r2"] > 0.9
+    assert np.mean((apply(tensors)["prediction"] - tensors["y"]) ** 2) < 0.1 * tensors["y"].var()
+
+
+def test_the_best_epoch_is_saved_and_patience_ends_the_run():
+    noise = classes() | {"y": np.random.default_rng(0).normal(size=200)}
+    report = fit(noise, "--epochs", 100, "--patience", 3)
+    assert report["epochs"] == report["best_epoch"] + 3
+    stopped = Path(WEIGHTS).read_bytes()
+    fit(noise, "--epochs", report["best_epoch"])
+    assert Path(WEIGHTS).read_bytes() == stopped
+
+
+@pytest.mark.parametrize("form", [{"masked": True}, {"a": (2, 3), "b": (2, 4), "masked": True}, {"a": ()}])
+def test_the_reported_loss_is_what_fuse_gives_on_the_row_held_out(form):
+    tensors = classes(5, **form) | {"y": np.arange(5.0)}
+    validation = fit(tensors, "--epochs", 1)["validation"]
+    assert validation["rows"] == 1
+    assert np.isclose((apply(tensors)["prediction"] - tensors["y"]) ** 2, validation["loss"], 1e-4).sum() == 1
+
+
+@pytest.mark.parametrize("frames", [(), (2,)])
+def test_files_of_different_token_counts_train_like_one_padded_file(frames):
+    whole = classes(60, (*frames, 3), (*frames, 4))
+    short = {"a": whole["a"][:20, ..., :2, :], "b": whole["b"][:20, ..., :1, :], "y": whole["y"][:20]}
+    fit([short, {name: x[20:] for name, x in whole.items()}], "--epochs", 2)
+    from_files = load(WEIGHTS)
+    for name in "ab":
+        real = whole[f"{name}_attention_mask"] = np.ones(whole[name].shape[:-1], bool)
+        real[:20, ..., short[name].shape[-2] :] = False
+        whole[name][~real] = np.nan
+    fit(whole, "--epochs", 2)
+    np.testing.assert_equal(load(WEIGHTS), from_files)
+
+
+@pytest.mark.parametrize(("layout", "axes"), [("time-first", (1, 0, 2)), ("channels-first", (0, 2, 1))])
+def test_a_layout_trains_like_the_transposed_file(layout, axes):
+    tensors = classes(40)
+    fit(tensors, "--epochs", 2)
+    expected = load(WEIGHTS)
+    fit(tensors | {"b": tensors["b"].transpose(axes)}, "--epochs", 2, "--layout", f"b={layout}")
+    np.testing.assert_equal(load(WEIGHTS), expected)
+
+
+@pytest.mark.parametrize("pieces", [4, 256])
+def test_data_larger_than_the_pool_is_read_whole_each_pass(monkeypatch, pieces):
+    monkeypatch.setattr(examples, "POOL_ELEMENTS", 50 * (3 * 5 + 4 * 6))
+    monkeypatch.setattr(examples, "_PIECES_PER_POOL", pieces)
+    passes, pools = [], examples.Examples.pools
+
+    def watched(self, generator):
+        passes.append([])
+        for pool in pools(self, generator):
+            passes[-1].append(pool.rows)
+            yield pool
+
+    monkeypatch.setattr(examples.Examples, "pools", watched)
+    fit([classes(113, masked=True), classes(87, (2,), (3,), seed=2)], "--epochs", 6)
+    assert len(passes) == 12
+    assert all(max(map(len, rows)) <= 50 and sorted(np.concatenate(rows)) == list(range(200)) for rows in passes)
+    assert accuracy(classes(seed=1)) > 0.95
+
+
+@pytest.mark.parametrize("flag", [("--layout", "b=channels-first"), ("--mask", "b=valid")], ids=str)
+def test_fuse_does_not_silently_read_a_file_otherwise_than_fit_did(flag):
+    tensors = classes(20, b=(6,)) | {"valid": random_mask((20, 6))}
+    fit(tensors, "--epochs", 1, *flag)
+    expected = apply(tensors, *flag)["logits"]
+    ran = reference.run_on("fuse", tensors, "--weights", WEIGHTS, status=None)
+    if ran.status:
+        assert flag[0] in ran.err
+    else:
+        assert_close(load("out.safetensors")["logits"], expected)
+
+
+def test_settings_are_recorded():
+    fit(classes(20), "--epochs", 1, "--features", "b,a", "--query", "a", "--no-residual", "--no-norm", "--dropout", 0.3)
+    module = AttentionFusion.load(WEIGHTS)
+    assert (module.input_features, module.input_feature_query) == (["b", "a"], "a")
+    assert (module.use_residual, module.use_norm) == (False, False)
+    assert (module.attention.num_heads, module.attention.dropout) == (2, 0.3)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [{}, {"a": ()}, {"a": (9,), "masked": True}, {"a": (3, 4), "b": (3, 2), "masked": True}],
+    ids=["tokens", "mixed", "masked", "frames"],
+)
+def test_logits_are_the_head_of_the_mean_real_token(everywhere, form):
+    tensors = classes(7, **form)
+    fit(tensors, "--epochs", 1)
+    weights, masks = load(WEIGHTS), [tensors.get(f"{name}_attention_mask") for name in "ab"]
+    fused, _ = reference.fuse([tensors["a"], tensors["b"]], weights, 2, masks=masks)
+    real = None if masks[0] is None else [masks[0].reshape(7, -1)]
+    mean = reference.aggregate([fused.reshape(7, -1, 16)], "average", real)
+    output = apply(tensors, *everywhere)
+    assert_close(output["fused"], fused)
+    assert_close(output["logits"], mean @ weights["head.weight"].T + weights["head.bias"])
+
+
+SMALL = classes(6)
+EMPTY_ROW = np.arange(6)[:, None].repeat(4, 1) != 4
+
+
+def test_a_row_without_keys_trains_when_allowed():
+    tensors = SMALL | {"b_attention_mask": EMPTY_ROW}
+    fit(tensors, "--empty-rows", "zero", "--epochs", 2)
+    assert np.isfinite(apply(tensors, "--empty-rows", "zero")["logits"]).all()
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "status", "message"),
+    [
+        (SMALL, ["--target", "z"], 1, "z"),
+        (SMALL, ["--target", "*"], 1, "Name one tensor"),
+        (SMALL | {"y": np.ones((6, 2))}, ["--features", "a,y"], 1, "also a feature"),
+        (SMALL | {"y": np.arange(5)}, [], 1, "5"),
+        (SMALL | {"y": np.ones((6, 2), int)}, [], 1, "(6, 2)"),
+        (SMALL | {"y": np.ones((6, 2, 2))}, [], 1, "(6, 2, 2)"),
+        (SMALL | {"y": np.array([0, 1, -100, 0, 1, 0])}, [], 1, "-100 in row 2"),
+        (SMALL | {"y": np.array([0, 1, 0, 10**12, 1, 0])}, [], 1, "in row 3"),
+        (SMALL | {"y": np.array([0, np.nan, 0, 0, 1, 0])}, [], 1, "nan in row 1"),
+        (SMALL | {"b": np.where(EMPTY_ROW[..., None], SMALL["b"], np.inf)}, [], 1, "b holds NaN or infinity in row 4"),
+        (SMALL | {"b_attention_mask": EMPTY_ROW}, [], 1, "row 4 has no real key"),
+        (SMALL | {"b_pad": EMPTY_ROW}, [], 1, "b_pad"),
+        (SMALL | {"a": SMALL["a"] * 1e30, "y": np.arange(6.0)}, ["--no-norm"], 1, "diverged"),
+        (classes(1), [], 1, "a row each"),
+        ([SMALL, SMALL | {"b": SMALL["a"]}], [], 1, "train-1.safetensors"),
+        ([SMALL, SMALL | {"y": np.ones(6)}], [], 1, "train-1.safetensors"),
+        (SMALL, ["--query", "z"], 1, "z"),
+        (SMALL, ["-o", "train-0.safetensors", "--force"], 1, "input"),
+        (SMALL, ["-o", "weights.pt"], 2, ".safetensors"),
+        (SMALL, ["--heads", 3], 2, "divisible"),
+        (SMALL, ["--dropout", 1], 2, "--dropout"),
+        (SMALL, ["--validation", 0], 2, "--validation"),
+        (SMALL, ["--learning-rate", "nan"], 2, "--learning-rate"),
+        (SMALL, ["--device", "cuda:99"], 1, "cuda:99"),
+    ],
+)
+def test_errors(files, flags, status, message):
+    assert message in " ".join(start(files, *QUICK, *flags, status=status).err.split())
+    assert not Path(WEIGHTS).exists()
+
+
+def test_earlier_weights_are_kept_unless_forced():
+    fit(SMALL, "--epochs", 1)
+    earlier = Path(WEIGHTS).read_bytes()
+    assert "--force" in start(SMALL, *QUICK, status=1).err
+    assert Path(WEIGHTS).read_bytes() == earlier
