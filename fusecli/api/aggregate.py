@@ -175,7 +175,7 @@ def _add_padding(
             item is None or getattr(item, "ndim", 0) for item in value
         )
         if shared and kind == "lengths":
-            check_one_clock(kind, names, [scale.length for scale in scales], strides)
+            check_one_clock(kind, {names[i]: (scale.length, strides[i]) for i, scale in enumerate(scales)})
         for i, one in enumerate(_for_each(value, len(scales), kind, shared)):
             if one is not None:
                 real, before = _real(one, kind, scales[i], strides[i], names[i], recipe.rank), reals[i]

@@ -24,7 +24,7 @@ def _recipe(
         bool, option(_PANEL, "--normalize-each", help="Give each scale's part an L2 norm of 1.")
     ] = False,
     skip: Annotated[
-        int, option(_PANEL, "--skip", min=0, max=2**62, metavar="N", help="Treat the first N real steps as padding.")
+        int, option(_PANEL, "--skip", min=0, max=10**9, metavar="N", help="Treat the first N real steps as padding.")
     ] = 0,
     bidirectional: Annotated[
         bool, option(_PANEL, "--bidirectional", help="For last: the units' second half comes from the first step.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 import typer
 
@@ -14,21 +15,20 @@ def _root(_version: Version = False) -> None:
     """Aggregate multi-scale outputs, and fuse features with attention, from files of any size."""
 
 
-def build(commands: Sequence[str] = _COMMANDS) -> typer.Typer:
-    app = typer.Typer(
-        callback=_root if len(commands) > 1 else lambda: None,
-        no_args_is_help=True,
-        add_completion=len(commands) > 1,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
-        epilog="Not sure what fits a file? Run: fusecli inspect FILE",
-    )
+def _application(commands: Sequence[str], **settings: Any) -> typer.Typer:
+    app = typer.Typer(pretty_exceptions_enable=False, **settings)
     for name in commands:
         register(app, name, import_module(f"fusecli.cli.{name.replace('-', '_')}"))
     return app
 
 
 def run(arguments: Sequence[str]) -> None:
-    """Ends in SystemExit. Only the command that is called is imported and built."""
-    app = build(arguments[:1]) if arguments and arguments[0] in _COMMANDS else build()
-    app(list(arguments), prog_name="fusecli")
+    """Ends in SystemExit. When a command is named, it alone is imported and built."""
+    name, help_names = "fusecli", ["-h", "--help"]
+    if arguments and arguments[0] in _COMMANDS:
+        app = _application(arguments[:1], add_completion=False)
+        name, arguments = f"fusecli {arguments[0]}", arguments[1:]
+    else:
+        epilog = "Not sure what fits a file? Run: fusecli inspect FILE"
+        app = _application(_COMMANDS, callback=_root, no_args_is_help=True, epilog=epilog)
+    app(list(arguments), prog_name=name, help_option_names=help_names)

@@ -28,7 +28,7 @@ Facts = dict[str, Any]
 
 
 def command(
-    paths: Annotated[list[str], typer.Argument(metavar="FILE...", help="Files of tensors, or - for standard input.")],
+    paths: Annotated[list[str], typer.Argument(metavar="FILE", help="Files of tensors, or - for standard input.")],
     threads: Threads,
     stats: Annotated[
         bool, option("Report", "--stats", help="Read each tensor, for its range, mean, deviation and NaNs.")

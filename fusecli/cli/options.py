@@ -11,6 +11,7 @@ from fusecli.batch.destinations import check_output_name
 from fusecli.batch.discovery import InputOptions
 from fusecli.batch.run import BatchOptions
 from fusecli.cli.command import Group
+from fusecli.engine.mask_names import AUTOMATIC
 from fusecli.engine.options import LAYOUTS, OutputOptions, Selection
 from fusecli.errors import UsageError
 from fusecli.files.writer import is_npy
@@ -28,7 +29,7 @@ def _inputs(
     paths: Annotated[
         Texts,
         typer.Argument(
-            metavar="INPUT...",
+            metavar="INPUT",
             help="Files (safetensors, sharded index, .npy, .npz, .pt), folders, or - for standard input.",
             show_default=False,
         ),
@@ -120,9 +121,7 @@ def _reporting(
 def _threads(
     threads: Annotated[
         int | None,
-        option(
-            "Where it runs", "--threads", min=1, metavar="N", help="Threads in all.", show_default="the usable cores"
-        ),
+        option("Where it runs", "--threads", min=1, metavar="N", help="Threads in all; by default, the usable cores."),
     ] = None,
 ) -> int:
     return min(threads or usable_cores(), usable_cores())
@@ -160,7 +159,7 @@ class RunOptions(NamedTuple):
 def _batch(
     jobs: Annotated[
         int | None,
-        option("Batches", "-j", "--jobs", min=1, metavar="N", help="Files at once.", show_default="the usable cores"),
+        option("Batches", "-j", "--jobs", min=1, metavar="N", help="Files at once; by default, the usable cores."),
     ] = None,
     fail_fast: Annotated[bool, option("Batches", "--fail-fast", help="Stop at the first failure.")] = False,
     shard: Annotated[
@@ -237,7 +236,7 @@ def _run(
         and (flag := "--resume" if resume else "--keep" if keep else dtype == "bfloat16" and "--dtype bfloat16")
     ):
         raise UsageError(f"{flag} needs more than a .npy file can hold", "Write a .safetensors file instead.")
-    if output_name in ("", "__metadata__"):
+    if output_name in ("", "__metadata__", *AUTOMATIC):
         raise UsageError(f"--output-name can't be '{output_name}'", "Choose another name.")
     output = OutputOptions(
         output_name, dtypes.from_common_name(dtype) if dtype else None, allow_nonfinite, force, dry_run, resume

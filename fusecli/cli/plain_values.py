@@ -18,8 +18,14 @@ class PlainValuesCommand(TyperCommand):
             kind, declaration = get_args(annotations[parameter.name])
             if get_origin(kind) in (Union, UnionType):
                 kind = get_args(kind)[0]
-            validate = parameter.process_value
-            parameter.process_value = partial(_process, validate, kind, declaration, parameter.required)  # type: ignore[method-assign]
+            process = partial(_process, parameter.process_value, kind, declaration, parameter.required)
+            parameter.process_value = process  # type: ignore[method-assign]
+
+    def get_help_option(self, ctx: Any) -> Any:
+        option = super().get_help_option(ctx)
+        if option:
+            option.default = False  # its own default, None, would be validated
+        return option
 
 
 def _process(validate: Any, kind: Any, declaration: Any, required: bool, context: Any, value: Any) -> Any:

@@ -64,4 +64,4 @@ Prefix = Annotated[
 HIDDEN_DIM = option(
     "Weights", "--hidden-dim", min=1, max=limits.HIDDEN_WIDTH, metavar="H", help="The hidden width of new weights."
 )
-SEED = option("Weights", "--seed", min=0, max=2**63 - 1, metavar="N", help="The seed of new weights.", show_default="0")
+SEED = option("Weights", "--seed", min=0, max=2**32 - 1, metavar="N", help="The seed of new weights; 0 by default.")

@@ -168,7 +168,13 @@ class AggregationPlan(Plan):
             self._stack(scales, tile, rows, worker)
         else:
             pooled = aggregation.pool(scales, self.recipe, worker.ops)
-            worker.write(self.result, self.result.shape, (rows, slice(0, pooled.shape[1])), pooled, self._suspects)
+            worker.write(
+                self.result,
+                self.result.shape,
+                (rows, slice(0, pooled.shape[1])),
+                pooled,
+                partial(self._suspects, tile, worker),
+            )
 
     def _stack(self, scales: Sequence[_StoredScale], tile: int, rows: slice, worker: Worker) -> None:
         width = sum(feature.view.units for feature in self.features)
@@ -176,13 +182,20 @@ class AggregationPlan(Plan):
         divisors = aggregation.flatten_divisors(scales, self.recipe, worker.ops)
         for span in cut(shape[1], tile // (extent(rows) * width)):
             joined = aggregation.stack(scales, span, self.recipe, divisors, worker.ops)
-            worker.write(self.result, shape, (rows, span, slice(0, width)), joined, self._suspects)
+            worker.write(
+                self.result, shape, (rows, span, slice(0, width)), joined, partial(self._suspects, tile, worker)
+            )
             if len(self.computed) > 1:
                 masks = [_real_steps(f, s.padding, rows, span) for f, s in zip(self.features, scales, strict=True)]
                 worker.writer.write("attention_mask", shape[:2], (rows, span), np.logical_or.reduce(masks))
 
-    def _suspects(self, column: int) -> Sequence[Feature]:
-        if self.recipe.normalize:
-            return self.features
-        name = next(part["feature"] for part in self.details["columns"] if column < part["stop"])
-        return [feature for feature in self.features if feature.name == name]
+    def _suspects(self, tile: int, worker: Worker, row: int) -> Sequence[Feature]:
+        """Those that pool to something not finite on their own: NaN in a step that is passed over does no harm."""
+        probe = Recipe(("sum",)) if self.recipe.keeps_steps else self.recipe
+        scales = [
+            _StoredScale(feature, slice(row, row + 1), self.recipe.skip, tile, worker) for feature in self.features
+        ]
+        peaks = [float(abs(aggregation.pool([scale], probe, worker.ops)).max()) for scale in scales]
+        return [
+            feature for feature, peak in zip(self.features, peaks, strict=True) if not peak < np.inf
+        ] or self.features

@@ -51,6 +51,11 @@ class Catalog:
     def file_ids(self) -> set[FileId]:
         return {file_id(file.status) for source in self.sources for file in source.files}
 
+    def may_be_mask(self, entry: Entry) -> bool:
+        """What a result only kept describes that job's inputs, and not the result."""
+        options = self.records[entry.origin].get("options")
+        return not isinstance(options, dict) or entry.own_name not in options.get("keep", ())
+
     def beside(self, origin: int, own_name: str) -> Entry | None:
         return self._by_origin.get((origin, own_name))
 

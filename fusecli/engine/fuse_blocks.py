@@ -185,5 +185,5 @@ class FusionBlocks:
         box = (slice(rows.start // frames, rows.stop // frames), slice(0, shape[1]))
         worker.write(spec, shape, box, worker.ops.load(outputs, F64, F64), self._suspects)
 
-    def _suspects(self, _column: int) -> Sequence[Feature]:
+    def _suspects(self, _row: int) -> Sequence[Feature]:
         return self._plan.features

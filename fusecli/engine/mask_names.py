@@ -26,13 +26,21 @@ def outline(shape: Iterable[int]) -> tuple[int, ...]:
     return tuple(sorted(length for length in shape if length != 1))
 
 
+def mask_shapes(entry: Entry, shape: Sequence[int], plain: Sequence[int]) -> list[Sequence[int]]:
+    """The shapes in which `entry` could mask a feature of `shape`, whose ordinary masks are `plain`."""
+    if _WORDS.findall(entry.own_name)[-1].lower() in _MASK_WORDS and len(shape) > 2:
+        return [plain, shape[:-1], shape, (*shape[:-1], shape[-2])]  # also for each unit, or each pair of steps
+    return [plain, shape[:-1]]
+
+
 def looks_like_mask(entry: Entry, others: Sequence[Entry]) -> bool:
     if has_automatic_name(entry):
         return True
     if not has_mask_word(entry):
         return False
     shapes = (other.tensor.shape for other in others if other is not entry)
-    return any(outline(entry.tensor.shape) in (outline(shape[:-1]), outline(shape[:1] + shape[2:])) for shape in shapes)
+    possible = (mask for shape in shapes for mask in mask_shapes(entry, shape, shape[:1] + shape[2:]))
+    return outline(entry.tensor.shape) in map(outline, possible)
 
 
 def owner(entry: Entry, catalog: Catalog) -> Entry | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fusecli.engine.catalog import Catalog, Entry
 from fusecli.engine.feature import BoundMask, Feature
-from fusecli.engine.mask_names import AUTOMATIC, has_mask_word, named_masks, outline, owner
+from fusecli.engine.mask_names import AUTOMATIC, has_mask_word, mask_shapes, named_masks, outline, owner
 from fusecli.engine.options import Selection
 from fusecli.engine.selection import per_feature
 from fusecli.errors import InputError
@@ -58,7 +58,7 @@ class _Choice:
         for feature in self._features:
             for name, kind in AUTOMATIC.items():
                 for separator in "_.":
-                    if entry := self._catalog.beside(feature.entry.origin, feature.entry.own_name + separator + name):
+                    if entry := self._automatic(feature.entry.origin, feature.entry.own_name + separator + name):
                         self._considered.add(entry)
                         if feature.name in uncovered:
                             self._add(feature, entry, kind)
@@ -66,8 +66,12 @@ class _Choice:
         for origin in {feature.entry.origin for feature in self._features}:
             family = [feature for feature in self._features if feature.entry.origin == origin]
             for name, kind in AUTOMATIC.items():
-                if entry := self._catalog.beside(origin, name):
+                if entry := self._automatic(origin, name):
                     self._share_automatic(entry, kind, [f for f in remaining if f.entry.origin == origin], family)
+
+    def _automatic(self, origin: int, name: str) -> Entry | None:
+        entry = self._catalog.beside(origin, name)
+        return entry if entry and self._catalog.may_be_mask(entry) else None
 
     def _share_automatic(self, entry: Entry, kind: MaskKind, uncovered: list[Feature], family: list[Feature]) -> None:
         self._considered.add(entry)
@@ -84,19 +88,21 @@ class _Choice:
             for feature in uncovered:
                 self._add(feature, entry, kind)
             if kind == "lengths":
-                names, steps = [f.name for f in uncovered], [f.view.steps for f in uncovered]
-                check_one_clock(entry.name, names, steps, [self._stride(feature) for feature in uncovered])
+                # The longest scale sets the clock that lengths count by, even if it has a mask of its own.
+                timed = [*uncovered, max(family, key=lambda feature: feature.view.steps)] if uncovered else []
+                check_one_clock(entry.name, {f.name: (f.view.steps, self._stride(f)) for f in timed})
             return
-        fitting = [feature for feature in uncovered if self._bind(feature, entry, kind)]
-        if len(fitting) == 1:
-            self._add(fitting[0], entry, kind)
-        elif fitting:
+        fitting = [feature for feature in family if self._bind(feature, entry, kind)]
+        if not fitting:
+            raise _misfit(entry, kind, uncovered or family)
+        if not (open_to_it := [feature for feature in fitting if feature in uncovered]):
+            return
+        if len(fitting) > 1:
             raise InputError(
                 f"{entry.name} could be for any of {listed(feature.name for feature in fitting)}",
-                f"Say which, as in --{kind} {fitting[0].name}={entry.name} (repeatable), or use --no-mask.",
+                f"Say which, as in --{kind} {open_to_it[0].name}={entry.name} (repeatable), or use --no-mask.",
             )
-        elif not any(self._bind(feature, entry, kind) for feature in family):
-            raise _misfit(entry, kind, uncovered or family)
+        self._add(fitting[0], entry, kind)
 
     def _stride(self, feature: Feature) -> int:
         return self._strides(feature.entry) or 1
@@ -135,11 +141,15 @@ class _Choice:
         """Libraries disagree on what True means, so a mask that wasn't asked for is neither used nor ignored."""
         for entry in self._catalog.entries:
             is_lengths = entry.own_name.rpartition(".")[2] == "lengths"
-            if entry in self._considered or not (is_lengths or has_mask_word(entry)):
+            if entry in self._considered or not (
+                self._catalog.may_be_mask(entry) and (is_lengths or has_mask_word(entry))
+            ):
                 continue
             named_after = owner(entry, self._catalog)
             for feature in unspoken_for:
-                wanted = [_lengths_shape(feature)] if is_lengths else [feature.mask_shape, feature.shape[:-1]]
+                wanted = (
+                    [_lengths_shape(feature)] if is_lengths else mask_shapes(entry, feature.shape, feature.mask_shape)
+                )
                 if named_after in (None, feature.entry) and outline(entry.tensor.shape) in map(outline, wanted):
                     raise _unknown_meaning(entry, feature, is_lengths)
 
@@ -174,7 +184,11 @@ def _misfit(entry: Entry, kind: MaskKind, features: Sequence[Feature]) -> InputE
     )
     name, shape = features[0].name, entry.tensor.shape
     hint = f"If it is for x and {name} is x[:, ::N], add --mask-stride {name}=N."
-    if len(shape) == 2 and shape[::-1] == features[0].mask_shape:
+    if kind != "lengths" and len(features[0].shape) > 2 and shape == _lengths_shape(features[0]):
+        hint = f"If it counts each row's steps, give it as --lengths {entry.name}."
+    elif kind == "lengths" and shape == features[0].mask_shape:
+        hint = f"If it marks each step, give it as --mask {entry.name} or --padding-mask {entry.name}."
+    elif len(shape) == 2 and shape[::-1] == features[0].mask_shape:
         hint = "A mask is stored like its feature, and --layout covers both: save it with its axes swapped."
     return InputError(
         f"the {'lengths' if kind == 'lengths' else 'mask'} {entry.name} is {shape_text(shape)}, but {needs}",

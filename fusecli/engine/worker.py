@@ -13,11 +13,11 @@ from fusecli.files.writer import TensorSpec, Writer
 from fusecli.minifloats import decode
 from fusecli.slicing import Box, cut
 
-# The smallest magnitudes that round to infinity.
-_OVERFLOWS_AT = {F16: 65520.0, BF16: (2 - 2**-8) * 2.0**127, F32: (2 - 2**-24) * 2.0**127, F64: math.inf}
+# The smallest magnitudes that round to infinity, the short types being reached by way of float32.
+_OVERFLOWS_AT = {F16: 65520 - 2**-9, BF16: (2 - 2**-8 - 2**-24) * 2.0**127, F32: (2 - 2**-24) * 2.0**127, F64: math.inf}
 _SCAN_ELEMENTS = 1 << 19
 
-Suspects = Callable[[int], Sequence[Feature]]  # the features that a column of the result may come from
+Suspects = Callable[[int], Sequence[Feature]]  # the features that may have spoiled a row of the result
 
 
 class Worker:
@@ -50,11 +50,12 @@ class Worker:
         if not faulty.any():
             return
         where = np.unravel_index(faulty.argmax(), values.shape)
-        row, features = first_row + int(where[0]), suspects(int(where[-1]))
+        value = float(values[where])
+        features = suspects(row := first_row + int(where[0]))
         label = features[0].row_label(row)
         if finite[where]:
             raise InputError(
-                f"{values[where]:.6g}, in row {label} of {spec.name}, overflows {spec.dtype.common_name}",
+                f"{value:.6g}, in row {label} of {spec.name}, overflows {spec.dtype.common_name}",
                 "Choose a wider --dtype.",
             )
         for feature in features:

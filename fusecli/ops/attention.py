@@ -10,12 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from fusecli.backends.base import Array, Mask, Ops
+from fusecli.dtypes import F32, F64
 from fusecli.slicing import Box, boxes
 
 # While each query's total weight is within this factor of 1, weights neither overflow nor lose digits.
 _SAFE_TOTAL = 2.0**64
 # Lower scores weigh nothing beside the peak's 0, and exp2 is slow where it underflows.
 _LOWEST_SCORE = -100.0
+# Rounding grows with the number of sums added up, so past this many spans they are kept in float64.
+_SPANS_IN_FLOAT32 = 32
 
 
 class Memory(NamedTuple):
@@ -59,7 +62,8 @@ class Attention:
 
     def result(self) -> Array:
         """(rows, queries, width): the heads' mixtures of values, side by side."""
-        return (self._mixed / self._total).swapaxes(1, 2).reshape(*self._shape[:2], -1)
+        mixed = self._ops.cast(self._mixed / self._total, F32 if self._queries.itemsize == 4 else F64)
+        return mixed.swapaxes(1, 2).reshape(*self._shape[:2], -1)
 
     def weights(self, memory: Memory) -> Array:
         """(rows, queries, keys), averaged over the heads."""
@@ -76,7 +80,9 @@ class Attention:
         """Sum the weighted values and the weights; False if unshifted weights left the safe range."""
         self._mixed, self._total = self._zeros(self._queries.shape[-1]), self._zeros(1)
         unchecked = self._shift is None
-        for memory in self._memories:
+        for number, memory in enumerate(self._memories):
+            if number == _SPANS_IN_FLOAT32:
+                self._mixed, self._total = self._ops.cast(self._mixed, F64), self._ops.cast(self._total, F64)
             keys, values = self._keys(memory), self._split(memory.tokens, -1)
             counts = np.ones(memory.tokens.shape[:2], bool) if memory.real is None else memory.real
             counted = self._ops.from_host(counts[:, None, :, None], values)

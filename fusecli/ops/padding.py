@@ -1,6 +1,6 @@
 """Which steps are real: what masks and lengths mean, and where each row's real steps lie."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -41,11 +41,17 @@ def real_from_lengths(
     return np.arange(steps.start, steps.stop) < np.ceil(counts / stride).astype("i8")[:, None]
 
 
-def check_one_clock(name: str, scales: Sequence[str], steps: Sequence[int], strides: Sequence[int]) -> None:
-    """Lengths that scales share can count the steps of all only if those of one stride are equally long."""
-    clocks = set(zip(strides, steps, strict=True))
-    if len(clocks) > len(dict(clocks)):
-        described = listed(f"{scale} has {count} steps" for scale, count in zip(scales, steps, strict=True))
+def check_one_clock(name: str, scales: Mapping[str, tuple[int, int]]) -> None:
+    """Lengths that scales share must count the steps of all. `scales` has each one's steps and stride."""
+    steps_by_stride = {stride: steps for steps, stride in scales.values()}
+    uneven = any(steps_by_stride[stride] != steps for steps, stride in scales.values())
+    # Strided scales must cover about the same time; encoders may gain or lose a step at the end.
+    spans = [((steps - 1) * stride, (steps + 1) * stride) for steps, stride in scales.values()]
+    if uneven or (spans and max(least for least, _ in spans) >= min(most for _, most in spans)):
+        described = listed(
+            f"{scale} has {steps} steps" + f" at stride {stride}" * (stride > 1)
+            for scale, (steps, stride) in scales.items()
+        )
         raise InputError(
             f"the lengths in {name} can't count the steps of every scale: {described}",
             "For a scale made by x[:, ::N] add --mask-stride SCALE=N; or give --lengths SCALE=NAME, or --no-mask.",
