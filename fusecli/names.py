@@ -3,14 +3,12 @@
 import re
 from collections.abc import Iterable, Sequence
 
-_DIGITS = re.compile(r"([0-9]+)")
+_DIGITS = re.compile(r"0*([0-9]+)")
 
 
-def natural_key(name: str) -> tuple[list[str | tuple[int, str]], str]:
-    """Sorts scale_2 before scale_10."""
-    parts = _DIGITS.split(name)
-    # Numbers are compared as text of a known length, since int() refuses very long ones.
-    return [(len(number := part.lstrip("0")), number) if i % 2 else part for i, part in enumerate(parts)], name
+def natural_key(name: str) -> str:
+    """Sorts scale_2 before scale_10: each number is preceded by its length."""
+    return _DIGITS.sub(lambda number: f"0{len(number[1]):09}{number[1]}", name) + "\0" + name
 
 
 def listed(names: Iterable[object], most: int = 12) -> str:

@@ -66,6 +66,7 @@ def spawn(*arguments, status=0, **options):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # it would hide a missing flush
 
 
 @pytest.fixture(

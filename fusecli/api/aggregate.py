@@ -1,15 +1,16 @@
 """`aggregate` on arrays in memory."""
 
+import operator
 from collections.abc import Sequence
-from functools import cache, lru_cache
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusecli.api.arrays import to_host, zeroes_empty_rows
 from fusecli.backends.base import Array, Ops
 from fusecli.backends.numpy_backend import NumpyOps
-from fusecli.dtypes import F16
+from fusecli.dtypes import F16, F32, F64, DType, from_common_name
 from fusecli.errors import InputError, UsageError
 from fusecli.minifloats import decode
 from fusecli.ops import aggregation
@@ -22,6 +23,8 @@ from fusecli.ops.padding import (
     real_from_mask,
 )
 from fusecli.ops.recipe import Recipe, parse_modes
+
+_NUMPY = NumpyOps()
 
 
 def aggregate_multiscale(
@@ -49,14 +52,16 @@ def aggregate_multiscale(
     kinds: Any = tuple(
         [(type(array), getattr(array, "shape", None), getattr(array, "dtype", None)) for array in arrays]
     )
-    recipe, shape, ops, dtype = _plan(kinds, mode, pad, normalize, normalize_each, skip, bidirectional)
+    recipe, shape, ops, dtype, widen_to = _plan(kinds, mode, pad, normalize, normalize_each, skip, bidirectional)
+    padded = skip or mask is not None or padding_mask is not None or lengths is not None or mask_stride != 1
     if recipe.rank == 2:
-        if len(arrays) == 1 and not (normalize or normalize_each) and mask is padding_mask is None:
+        if len(arrays) == 1 and not (normalize or normalize_each or padded):
             return arrays[0]
         arrays = [array[:, None] for array in arrays]
-    make = _NumpyScale if isinstance(ops, NumpyOps) else _Scale
-    scales = [make(array) for array in arrays]
-    if skip or mask is not None or padding_mask is not None or lengths is not None or mask_stride != 1:
+    if widen_to:
+        arrays = [ops.cast(array, widen_to) for array in arrays]
+    scales = list(map(_NumpyScale if ops is _NUMPY else _Scale, arrays))
+    if padded:
         given: dict[MaskKind, Any] = {"mask": mask, "padding-mask": padding_mask, "lengths": lengths}
         _add_padding(scales, given, mask_stride, recipe, zeroes_empty_rows(empty_rows))
 
@@ -71,10 +76,16 @@ def aggregate_multiscale(
     return result if result.dtype == dtype else _narrowed(result, dtype)
 
 
+class _Plan(NamedTuple):
+    recipe: Recipe
+    shape: tuple[int, ...]
+    ops: Ops
+    dtype: Any  # the result's
+    widen_to: DType | None
+
+
 @lru_cache(maxsize=256)
-def _plan(
-    kinds: tuple[tuple[type, Any, Any], ...], mode: str | None, *options: Any
-) -> tuple[Recipe, tuple[int, ...], Ops, Any]:
+def _plan(kinds: tuple[tuple[type, Any, Any], ...], mode: str | None, *options: Any) -> _Plan:
     """All that follows from shapes and options. It is cached, since on small tensors it takes longer than the work."""
     recipe = Recipe(parse_modes(str(mode)), *options)
     types, shapes, dtypes = zip(*kinds, strict=True) if kinds else ((), (), ())
@@ -83,26 +94,21 @@ def _plan(
         given = ", ".join(kind.__name__ for kind in types) or "nothing"
         raise InputError(f"the scales are {given}", "Give a list of torch tensors, or of NumPy arrays.")
     names = [f"scale {i}" for i in range(len(kinds))]
-    for name, dtype in zip(names, dtypes, strict=True):
-        if "float" not in str(dtype):
+    known = [from_common_name(dtype.name if on_numpy else str(dtype).removeprefix("torch.")) for dtype in dtypes]
+    for name, dtype, one in zip(names, dtypes, known, strict=True):
+        if one.kind != "float":
             raise InputError(f"{name} is {dtype}, which can't be a feature", "Convert it to a floating-point type.")
-    shape = recipe.result_shape(names, shapes)
+    shape, wide = recipe.result_shape(names, shapes), F64 if F64 in known else F32
+    result = known[0] if len(set(known)) == 1 and known[0].bits > 8 else wide
+    # The norm of float16 values may not fit float16.
+    widen = set(known) != {result} or (result == F16 and (recipe.normalize or recipe.normalize_each))
     if on_numpy:
-        return recipe, shape, NumpyOps(), np.result_type(*dtypes)
-    ops, promote = _torch()
-    dtype = dtypes[0]
-    for other in dtypes:
-        dtype = promote(dtype, other)
-    return recipe, shape, ops, dtype
-
-
-@cache
-def _torch() -> tuple[Ops, Any]:
+        return _Plan(recipe, shape, _NUMPY, np.dtype(result.storage), wide if widen else None)
     import torch
 
     from fusecli.backends.torch_ops import TorchOps
 
-    return TorchOps(), torch.promote_types
+    return _Plan(recipe, shape, TorchOps(), getattr(torch, result.common_name), wide if widen else None)
 
 
 def _narrowed(result: Array, dtype: Any) -> Array:
@@ -162,7 +168,8 @@ def _add_padding(
     recipe: Recipe,
     zero_empty: bool,
 ) -> None:
-    strides = _for_each(mask_stride, len(scales), "mask_stride", isinstance(mask_stride, int))
+    each = _for_each(mask_stride, len(scales), "mask_stride", not isinstance(mask_stride, list | tuple))
+    strides = [1 if stride is None else operator.index(stride) for stride in each]
     if min(strides) < 1 or (max(strides) > 1 and all(value is None for value in given.values())):
         raise UsageError(f"mask_stride can't be {mask_stride}", "It is 1 or more, and needs a mask or lengths.")
     names = [f"scale {i}" for i in range(len(scales))]
@@ -185,7 +192,7 @@ def _add_padding(
             continue
         whole = np.ones((scale.rows, scale.length), bool) if known is None else known
         scale.padding = Padding.of(whole, recipe.skip)
-        if not zero_empty and (row := scale.padding.first_empty_row()) is not None:
+        if not zero_empty and (row := scale.padding.empty_row) is not None:
             raise empty_row_error(row, f"step in {name}")
 
 

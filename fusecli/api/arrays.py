@@ -10,7 +10,7 @@ from fusecli.names import shape_text
 
 def to_host(values: Any, name: str, shape: tuple[int, ...], owner: str, hint: str = "") -> np.ndarray:
     """`values` as a NumPy array, which must have `shape`."""
-    if hasattr(values, "detach"):
+    if not isinstance(values, np.ndarray) and hasattr(values, "detach"):
         values = values.detach().cpu()
         values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
         values = values.numpy()

@@ -56,6 +56,8 @@ class AttentionFusion(nn.Module):
         super().__init__()
         if isinstance(input_features, str) or not 0 < len(input_features) == len(set(input_features)):
             raise UsageError(f"input_features can't be {input_features!r}", "Give a list of different names.")
+        if not 0 <= dropout <= 1:
+            raise UsageError(f"dropout can't be {dropout}", "Give a probability.")
         fusion.check_heads(hidden_dimension, number_of_heads, UsageError)
         self.input_features, self.output_name = list(input_features), output_name
         self.hidden_dimension, self.use_residual, self.use_norm = hidden_dimension, use_residual, use_norm
@@ -87,6 +89,10 @@ class AttentionFusion(nn.Module):
         tensors = self._in_order(features, "features")
         if absent := [name for name, tensor in zip(names, tensors, strict=True) if tensor is None]:
             raise InputError(f"the features lack {listed(absent)}", f"Give all of {listed(names)}.")
+        for name, tensor in zip(names, tensors, strict=True):
+            if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+                what = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+                raise InputError(f"{name} is {what}, which can't be a feature", "Give a floating-point torch tensor.")
         fusion.check_shapes(names, [tensor.shape for tensor in tensors])
         if widths := self._widths():
             fusion.check_widths(names, [tensor.shape[-1] for tensor in tensors], widths)

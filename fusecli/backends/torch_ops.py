@@ -29,7 +29,8 @@ class TorchOps:
         return values.masked_fill(padding.to(values.device), filler)
 
     def max(self, values: Tensor, axis: int) -> Tensor:
-        return values.amax(axis)
+        # amax is faster forward, and max much faster backward.
+        return values.max(axis).values if values.requires_grad else values.amax(axis)
 
     def maximum(self, left: Tensor, right: Tensor) -> Tensor:
         return left.maximum(right)

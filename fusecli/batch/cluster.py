@@ -1,15 +1,18 @@
 """Running jobs on the user's Dask cluster. fusecli only connects to it, and opens no port itself."""
 
+import logging
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
 from fusecli.batch.chunks import Chunk, Result, completed, failed, run_chunk
 from fusecli.engine.job import Job, Outcome, Runner
 from fusecli.errors import FusecliError
+
+_WINDOW = 4096  # chunks in flight: enough for a cluster that grows
 
 
 class _Sealed:
@@ -28,7 +31,7 @@ def _absolute(job: Job) -> Job:
     return job._replace(inputs=inputs, output=os.path.abspath(job.output))
 
 
-def run_on_cluster(runner: Runner, chunks: Sequence[Chunk], address: str, window: int) -> Iterator[Result]:
+def run_on_cluster(runner: Runner, chunks: Sequence[Chunk], address: str, fail_fast: bool) -> Iterator[Result]:
     """Dask distributes the chunks, and runs those of a dead worker again."""
     try:
         from distributed import Client
@@ -36,6 +39,7 @@ def run_on_cluster(runner: Runner, chunks: Sequence[Chunk], address: str, window
         raise FusecliError(
             "--scheduler needs Dask", 'Install the extra: pip install ".[dask]" in fusecli\'s folder.'
         ) from error
+    logging.disable()  # Dask logs tracebacks for what is reported below
     try:
         client = Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -46,6 +50,7 @@ def run_on_cluster(runner: Runner, chunks: Sequence[Chunk], address: str, window
         # As a task's result, the runner and its weights reach each worker once and survive the loss of any.
         shared = client.submit(partial(_Sealed, runner), key=f"fusecli-runner-{os.urandom(8).hex()}")
         running: dict[Future, Chunk] = {}
+        window = max(1, sum(client.nthreads().values())) if fail_fast else _WINDOW
 
         def submit(chunk: Chunk) -> Future:
             return executor.submit(_run_sealed, shared, _Sealed([_absolute(job) for job in chunk]))
@@ -63,4 +68,6 @@ def run_on_cluster(runner: Runner, chunks: Sequence[Chunk], address: str, window
                 else:
                     yield from zip(running.pop(future), future.result(), strict=True)
         finally:
+            if fail_fast and client.status == "running":
+                wait(running)  # Dask can't stop a job that has started, and none may write after the run has ended
             executor.shutdown(wait=False)

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from fusecli.errors import FileError, InputError, UsageError, concerning
+from fusecli.files.formats import split_name
 from fusecli.files.inputs import STANDARD_STREAM, Input, find_input
 from fusecli.files.overwrite import earlier_record, file_id, file_ids
 from fusecli.names import listed, natural_key
@@ -39,7 +40,7 @@ def find_inputs(options: InputOptions, output: str | None, spools: ExitStack) ->
     aliased = [_split_alias(path) if options.join else (None, path) for path in paths]
     is_folder = [path != STANDARD_STREAM and os.path.isdir(path) for _, path in aliased]
     places = (path if folder else os.path.dirname(path) for (_, path), folder in zip(aliased, is_folder, strict=True))
-    piped = {STANDARD_STREAM, *(path for _, path in aliased if path.startswith("/dev/fd/"))}
+    piped = {STANDARD_STREAM, "/dev/stdin", *(path for _, path in aliased if path.startswith("/dev/fd/"))}
     folders = list(
         dict.fromkeys(place for place, (_, path) in zip(places, aliased, strict=True) if path not in piped)
     ) or ["."]
@@ -52,7 +53,7 @@ def find_inputs(options: InputOptions, output: str | None, spools: ExitStack) ->
     if options.join:
         return Found([tuple(find_input(path, spools, alias) for alias, path in aliased)], False, folders)
     groups = [
-        (find_input(file, spools),)
+        (Input(file, split_name(file)[0]) if folder else find_input(file, spools),)
         for path, folder in zip(paths, is_folder, strict=True)
         for file in ([os.path.join(path, name) for name in _search(path, output)] if folder else [path])
     ]
@@ -86,7 +87,7 @@ def _pair_folders(folders: Sequence[tuple[str | None, str]], output: str | None)
     ]
 
 
-def _path_key(path: str) -> list[object]:
+def _path_key(path: str) -> list[str]:
     return [natural_key(part) for part in path.split(os.sep)]
 
 
@@ -105,13 +106,19 @@ def _search(folder: str, output: str | None) -> list[str]:
 
 def _is_merged_result(path: str) -> bool:
     with concerning(path):
-        return os.path.isfile(path) and "merged" in (earlier_record(path) or {})
+        return (
+            os.path.isfile(path) and (record := earlier_record(path)) is not None and (not record or "merged" in record)
+        )
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # a link may be a loop
 
 
 def _walk(root: str, below: str, left_out: set[tuple[int, int]], ancestors: set[tuple[int, int]]) -> Iterator[str]:
     folder = os.path.join(root, below)
     with concerning(folder), os.scandir(folder) as listing:
-        entries = [(entry.name, entry.is_dir()) for entry in listing]
+        entries = [(entry.name, _is_folder(entry)) for entry in listing]
     for name, is_folder in sorted(entries, key=lambda entry: natural_key(entry[0])):
         path = os.path.join(below, name)
         # macOS puts a ._ file of attributes beside each file on foreign disks.

@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from fusecli.batch.chunks import Chunk, Result, completed, failed, run_chunk
 from fusecli.engine.job import Outcome, Runner
+from fusecli.stopping import SIGNALS, handle_signals, in_any_case
 
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _worker_runner: Runner
 
 
@@ -32,17 +32,17 @@ def run_in_processes(runner: Runner, chunks: Sequence[Chunk], workers: int, wind
 def _run_pool(runner: Runner, waiting: deque[Chunk], workers: int, window: int) -> Generator[Result, None, list[Chunk]]:
     """Yields results until the work is done or a worker dies, and returns the chunks that were lost."""
     running: dict[Future, Chunk] = {}
-    with _pool(runner, workers) as pool:
-        try:
-            for future in completed(lambda chunk: pool.submit(_run_in_worker, chunk), waiting, running, window):
-                if future is None:
-                    yield None
-                else:
-                    outcomes = future.result()
-                    yield from zip(running.pop(future), outcomes, strict=True)
-        except BrokenProcessPool:
-            return list(running.values())
-    return []
+    with _pool(runner, workers) as pool, suppress(BrokenProcessPool):
+        children = multiprocessing.active_children()
+        for future in completed(lambda chunk: pool.submit(_run_in_worker, chunk), waiting, running, window):
+            if future is not None:
+                outcomes = future.result()
+                yield from zip(running.pop(future), outcomes, strict=True)
+            elif not all(child.is_alive() for child in children):
+                break  # the pool doesn't notice a worker that died in the middle of its answer
+            else:
+                yield None
+    return list(running.values())
 
 
 @contextmanager
@@ -50,32 +50,32 @@ def _pool(runner: Runner, workers: int) -> Iterator[ProcessPoolExecutor]:
     # Forked workers start at once, with the libraries and the weights in place. Only on Linux is that safe.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pool = ProcessPoolExecutor(workers, context, _start_worker, (runner,))
-    try:
+    with in_any_case(_kill_workers):
         # Workers are born with the parent's handlers, so signals wait until they have their own.
-        unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
             pool.submit(int)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
         yield pool
-    finally:
-        # Results are whole or absent whenever a worker dies, and the run sweeps up after it.
-        children = multiprocessing.active_children()
-        for child in children:
-            child.kill()
-        pool.shutdown(wait=False, cancel_futures=True)
-        for child in children:
-            child.join()
+    pool.shutdown(wait=False)
+
+
+def _kill_workers() -> None:
+    """Results are whole or absent whenever a worker dies, and the run sweeps up after it."""
+    children = multiprocessing.active_children()
+    for child in children:
+        child.kill()
+    for child in children:
+        child.join()
 
 
 def _start_worker(runner: Runner) -> None:
     global _worker_runner
     _worker_runner = runner
+    handle_signals(signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent answers it
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     threading.Thread(target=_die_with_parent, daemon=True).start()
 
 

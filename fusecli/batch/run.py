@@ -1,8 +1,9 @@
 """A whole run: guarding its outputs, choosing where it runs, and handing out its jobs."""
 
 import os
+import sys
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -10,14 +11,15 @@ from typing import NamedTuple, Protocol
 from fusecli.backends.choice import Work
 from fusecli.engine.job import Job, Outcome, Runner
 from fusecli.engine.plan import Plan
-from fusecli.errors import FusecliError, UsageError, concerning
+from fusecli.errors import FusecliError, UsageError
 from fusecli.files.atomic import folder_of, is_streamed, sweep
-from fusecli.files.overwrite import file_id, holds_data
+from fusecli.files.inputs import STANDARD_STREAM
+from fusecli.files.overwrite import file_id, file_ids, holds_data
+from fusecli.stopping import in_any_case
 
 # Small jobs travel to a worker together, which costs far less than one message each.
 _CHUNK_BYTES = 8 << 20
 _CHUNK_JOBS = 32
-_CLUSTER_WINDOW = 4096
 
 
 class BatchOptions(NamedTuple):
@@ -47,12 +49,12 @@ class Run:
                     status = os.stat(given.path if given.spool is None else given.spool)
                     self.sizes[job] += status.st_size
                     self.input_files.add(file_id(status))
-        self._outputs = dict.fromkeys(job.output for job in self.jobs if not is_streamed(job.output))
+                if given.path == STANDARD_STREAM:  # which the shell may have opened on a file
+                    runner.protected |= file_ids([sys.stdin.fileno()])
+        self.input_files |= runner.protected
         # One job's output may be another's input, which the job itself can't know.
-        for output in self._outputs:
-            with concerning(output, "can't be written"):
-                if len(all_jobs) > 1 and not os.path.isdir(output):
-                    holds_data(output, self.input_files)
+        for output in (job.output for job in self.jobs if len(all_jobs) > 1 and os.path.isfile(job.output)):
+            holds_data(output, self.input_files)
         self._has_pipes = any(given.spool is not None for job in all_jobs for given in job.inputs)
         if options.scheduler and (self._has_pipes or any(is_streamed(job.output) for job in self.jobs)):
             raise UsageError(
@@ -72,23 +74,24 @@ class Run:
         return None
 
     def execute(self, observer: Observer) -> None:
-        folders = set() if self.runner.output.dry_run else set(map(folder_of, self._outputs))
-        for folder in folders:
-            sweep(folder)
-        tidy = False
-        try:
-            with closing(self._results(observer)) as results:
-                for result in results:
-                    if result is None:
-                        observer.advanced(None, 0)
-                        continue
-                    observer.finished(*result)
-                    if self._options.fail_fast and result[1].status == "failed":
-                        return
-            tidy = len(self.jobs) == 1 and not self._options.scheduler
-        finally:
-            for folder in () if tidy else folders:  # workers may have been killed
+        written = () if self.runner.output.dry_run else (job.output for job in self.jobs)
+        folders = {folder_of(output) for output in written if not is_streamed(output)}
+
+        def sweep_all() -> None:
+            for folder in folders:
                 sweep(folder)
+
+        sweep_all()
+        # Workers that are killed can't remove their own scraps.
+        afterwards = in_any_case(sweep_all) if len(self.jobs) > 1 or self._options.scheduler else nullcontext()
+        with afterwards, closing(self._results(observer)) as results:
+            for result in results:
+                if result is None:
+                    observer.advanced(None, 0)
+                    continue
+                observer.finished(*result)
+                if self._options.fail_fast and result[1].status == "failed":
+                    break
 
     def _results(self, observer: Observer) -> Generator[tuple[Job, Outcome] | None, None, None]:
         runner, options = self.runner, self._options
@@ -102,7 +105,7 @@ class Run:
         if options.scheduler:
             from fusecli.batch.cluster import run_on_cluster
 
-            yield from run_on_cluster(replace(runner, threads=1), chunks, options.scheduler, _CLUSTER_WINDOW)
+            yield from run_on_cluster(replace(runner, threads=1), chunks, options.scheduler, options.fail_fast)
         elif (workers := self._workers()) > 1:
             from fusecli.batch.processes import run_in_processes
 

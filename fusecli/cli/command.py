@@ -1,8 +1,6 @@
 """Making a function a command: its groups of options are spread out, and its errors become messages."""
 
 import inspect
-import os
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Annotated, Any, NamedTuple
@@ -59,10 +57,8 @@ def register(app: typer.Typer, name: str, module: ModuleType) -> None:
     def guarded(**values: Any) -> None:
         try:
             status = _call(module.command, values)
-            sys.stdout.flush()
         except BrokenPipeError:
             status = _CLOSED_PIPE
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except Exception as failure:
             error = as_fusecli_error(failure)
             show_error(error)

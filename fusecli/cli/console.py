@@ -1,11 +1,12 @@
 """Printing. Names come from files, so nothing printed is read as markup, and control characters are spelled out."""
 
+import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
-from fusecli.errors import FusecliError
+from fusecli.errors import FusecliError, concerning
 from fusecli.names import printable
 
 if TYPE_CHECKING:
@@ -25,6 +26,16 @@ def rich_console(stream: TextIO) -> "Console":
     return PipeAware(file=stream, highlight=False, markup=False, emoji=False)
 
 
+def write_line(text: str, stream: TextIO) -> None:
+    with concerning("the report", "can't be written"):
+        stream.write(f"{text}\n")
+        stream.flush()
+
+
+def print_json(fields: Mapping[str, object], stderr: bool = False) -> None:
+    write_line(json.dumps(fields), sys.stderr if stderr else sys.stdout)
+
+
 class Printer:
     """A terminal gets rich's colours. A pipe or a log gets plain, unwrapped lines, and is spared rich's import."""
 
@@ -42,7 +53,7 @@ class Printer:
 
             self._rich.print(Text.assemble(*safe), soft_wrap=not wrap)
         else:
-            print("".join(text for text, _ in safe), file=self._stream)
+            write_line("".join(text for text, _ in safe), self._stream)
 
     def table(self, rows: Sequence[Sequence[Cell]]) -> None:
         """Aligned columns. Those that don't fit go on a further line, so no name is ever cut or split."""

@@ -15,6 +15,7 @@ from fusecli.cli.weights_report import show_weights
 from fusecli.engine.job import Job
 from fusecli.errors import DeviceError, UsageError
 from fusecli.names import counted
+from fusecli.stopping import in_any_case
 from fusecli.training.examples import Examples
 from fusecli.training.settings import Settings
 from fusecli.weights.storage import check_weights_name, check_weights_target, save_weights
@@ -94,14 +95,12 @@ def command(
 
         for name in (*hopes, last_resort):
             try:
-                with device_errors(where := start_device(name)):
+                with in_any_case(bar.clear), device_errors(where := start_device(name)):
                     trained = Trainer(examples, settings, where).fit(progress)
                 break
             except DeviceError:
                 if name == last_resort:
                     raise
-            finally:
-                bar.clear()
     save_weights(trained.weights, path)
 
     best, seconds, classes = trained.best, time.perf_counter() - start, trained.weights.task == "classification"

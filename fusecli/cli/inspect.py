@@ -1,6 +1,5 @@
 """fusecli inspect"""
 
-import json
 import math
 import os
 import shlex
@@ -9,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fusecli.cli.console import Printer, show_error
+from fusecli.cli.console import Printer, print_json, show_error
 from fusecli.cli.options import Threads, option
 from fusecli.engine.advice import Advice, advise
 from fusecli.engine.catalog import Catalog
@@ -45,7 +44,7 @@ def command(
             show_error(error := as_fusecli_error(failure, path))
             facts, status = {"input": path, "status": "failed", "error": str(error)}, 1
         if as_json:
-            print(json.dumps(facts), flush=True)
+            print_json(facts)
         elif facts["status"] == "ok":
             _show(facts, first=not i)
     return status

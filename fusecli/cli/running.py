@@ -1,6 +1,5 @@
 """Starting a run of aggregate or fuse, and telling the user how it goes."""
 
-import json
 import sys
 import time
 from collections import Counter
@@ -8,7 +7,7 @@ from collections import Counter
 from fusecli.batch.destinations import assign_outputs
 from fusecli.batch.discovery import Found
 from fusecli.batch.run import Run
-from fusecli.cli.console import Printer, show_error
+from fusecli.cli.console import Printer, print_json, show_error
 from fusecli.cli.options import RunOptions
 from fusecli.cli.progress import Bar
 from fusecli.cli.report import show_job, show_summary, speed_text
@@ -18,6 +17,7 @@ from fusecli.engine.summary import Line
 from fusecli.errors import FusecliError
 from fusecli.files.overwrite import FileId
 from fusecli.names import counted
+from fusecli.stopping import in_any_case
 
 
 def prepare_run(operation: Operation, found: Found, options: RunOptions, protected: set[FileId]) -> Run:
@@ -41,10 +41,8 @@ class Narrator:
 
     def execute(self) -> int:
         """The exit status."""
-        try:
+        with in_any_case(self._bar.clear):
             self._run.execute(self)
-        finally:
-            self._bar.clear()
         if self._batch:
             self._close_batch()
         elif self.example and not any(self._options.reporting):
@@ -72,10 +70,9 @@ class Narrator:
         if outcome.status == "ok" and outcome.summary:
             self._bytes_read += outcome.summary.input_bytes
         if self._options.reporting.json:
-            stream = sys.stderr if self._to_stderr else sys.stdout
-            if stream.isatty():
+            if self._to_stderr or sys.stdout.isatty():
                 self._bar.clear()
-            print(json.dumps(_as_json(job, outcome)), file=stream, flush=True)
+            print_json(_as_json(job, outcome), self._to_stderr)
         if outcome.error and not self._batch:
             self._bar.clear()
             show_error(outcome.error)
@@ -87,7 +84,6 @@ class Narrator:
         to = None if any(self._options.reporting) else Printer(self._to_stderr)
         if to and self.example and (summary := self.example[1].summary):
             show_summary(to, summary, f"as in {self.example[0].label}")
-            sys.stdout.flush()
         for error in self._errors:
             show_error(error)
         if not to:

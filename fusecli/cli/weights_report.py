@@ -1,9 +1,8 @@
 """The report on a weights file that was written."""
 
-import json
 from collections.abc import Mapping, Sequence
 
-from fusecli.cli.console import Printer
+from fusecli.cli.console import Printer, print_json
 from fusecli.cli.options import Reporting
 from fusecli.weights.model import Weights
 
@@ -22,18 +21,16 @@ def show_weights(
         }
         named = [{"name": name, "width": width} for name, width in features]
         query = features[weights.query or 0][0]
-        print(
-            json.dumps(
-                {
-                    **facts,
-                    "output": path,
-                    "status": "ok",
-                    "features": named,
-                    "query": query,
-                    **settings,
-                    "digest": weights.digest,
-                }
-            )
+        print_json(
+            {
+                **facts,
+                "output": path,
+                "status": "ok",
+                "features": named,
+                "query": query,
+                **settings,
+                "digest": weights.digest,
+            }
         )
     elif not reporting.quiet:
         to = Printer()

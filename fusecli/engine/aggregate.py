@@ -160,7 +160,7 @@ class AggregationPlan(Plan):
     def _run(self, tile: int, rows: slice, worker: Worker) -> None:
         scales = [_StoredScale(feature, rows, self.recipe.skip, tile, worker) for feature in self.features]
         for feature, scale in zip(self.features, scales, strict=True):
-            empty = scale.padding.first_empty_row() if scale.padding else None
+            empty = scale.padding.empty_row if scale.padding else None
             if empty is not None and not self.selection.zero_empty_rows:
                 after = f" after --skip {self.recipe.skip}" if self.recipe.skip else ""
                 raise empty_row_error(rows.start + empty, f"step in {feature.name}{after}")

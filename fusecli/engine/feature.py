@@ -65,7 +65,7 @@ class Feature(NamedTuple):
     def padding(self, rows: slice, skip: int = 0) -> Padding | None:
         if not self.masks and not skip:
             return None
-        return Padding(partial(self.real, rows), extent(rows), cut(self.view.steps, MASK_TILE // extent(rows)), skip)
+        return Padding(partial(self.real, rows), cut(self.view.steps, MASK_TILE // extent(rows)), skip)
 
     def row_label(self, row: int) -> str:
         return "{} (time {})".format(*divmod(row, self.view.frames)) if self.view.frames else str(row)

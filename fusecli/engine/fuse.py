@@ -4,12 +4,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from fusecli.backends.base import Backend
-from fusecli.dtypes import BOOL
+from fusecli.dtypes import BOOL, F64
 from fusecli.engine.catalog import Catalog
 from fusecli.engine.fuse_blocks import FusionBlocks
 from fusecli.engine.masks import attach_masks
 from fusecli.engine.options import OutputOptions, Selection
-from fusecli.engine.pairing import features_for, query_among
+from fusecli.engine.pairing import check_reading, features_for, query_among
 from fusecli.engine.plan import Plan, Schedule, natural_dtype
 from fusecli.engine.selection import check_kept, choose_kept
 from fusecli.files.writer import TensorSpec
@@ -43,6 +43,7 @@ class Fusion:
         position = query_among(self.query, features, catalog, weights.query)
         check_kept(kept, features[0].shape[0])
         features = attach_masks(features, catalog, selection, one_clock=False)
+        check_reading(weights, features, catalog, selection)
         residual = weights.residual if self.residual is None else self.residual
         query, keys = features[position], features[:position] + features[position + 1 :]
         key_tokens = sum(key.view.steps for key in keys)
@@ -56,7 +57,11 @@ class Fusion:
             shape = (*lead, key_tokens) if len(lead) > 1 else (*lead, 1, key_tokens)
             computed.append(TensorSpec("attention", dtype, shape, (*(axes[:-1] or axes), "queries", "keys")))
         if weights.task:
-            outputs = () if weights.scalar_head else weights.tensors["head.bias"].shape
+            bias = weights.tensors["head.bias"]
+            outputs, dtype = (
+                () if weights.scalar_head else bias.shape,
+                output.dtype or (F64 if bias.itemsize == 8 else dtype),
+            )
             computed.append(TensorSpec(HEAD_OUTPUTS[weights.task], dtype, (lead[0], *outputs), ("batch", "outputs")))
 
         notes = [f"weights: {self.source}" + (", untrained" if weights.untrained else "")]

@@ -180,6 +180,8 @@ class FusionBlocks:
     def _write_head(self, spec: TensorSpec, rows: slice, sums: np.ndarray, counts: np.ndarray, worker: Worker) -> None:
         frames, tensors = self._query.view.frames or 1, self._weights.tensors
         sums, counts = (part.reshape(-1, frames, part.shape[1]).sum(1) for part in (sums, counts))
+        if not counts.all() and not self._plan.selection.zero_empty_rows:
+            raise empty_row_error(rows.start // frames + counts.argmin(), f"token in {self._query.name} for the head")
         outputs = sums / np.maximum(counts, 1) @ tensors["head.weight"].T + tensors["head.bias"]
         shape = (spec.shape[0], math.prod(spec.shape[1:]))
         box = (slice(rows.start // frames, rows.stop // frames), slice(0, shape[1]))

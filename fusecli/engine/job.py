@@ -1,6 +1,7 @@
 """One job, from its inputs to its finished file."""
 
 import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,8 +18,9 @@ from fusecli.engine.summary import Summary, summarize
 from fusecli.errors import DeviceError, FusecliError, as_fusecli_error, concerning, naming
 from fusecli.files import provenance
 from fusecli.files.atomic import is_streamed, whole_file
-from fusecli.files.inputs import Input, open_input
-from fusecli.files.overwrite import FileId, check_replaceable
+from fusecli.files.descriptor import path_of
+from fusecli.files.inputs import STANDARD_STREAM, Input, open_input
+from fusecli.files.overwrite import FileId, check_replaceable, holds_data
 from fusecli.files.writer import FilePlan, TensorSpec, Writer, is_npy, plan_npy, plan_safetensors
 
 
@@ -124,7 +126,9 @@ class Runner:
         """A writer of the job's output, if that may be replaced; None in a dry run."""
 
         def check() -> None:
-            if job.output != "-":
+            if job.output == STANDARD_STREAM:
+                holds_data(path_of(sys.stdout.fileno()), protected)  # the shell may have opened it on an input
+            else:
                 check_replaceable(job.output, record, named=job.named, force=self.output.force, protected=protected)
 
         with concerning(job.output, "can't be written"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from fusecli.engine.catalog import Catalog, suggestion
 from fusecli.engine.feature import Feature
@@ -103,3 +104,30 @@ def query_among(query: str | None, features: Sequence[Feature], catalog: Catalog
     """Like `query_position`, for a query that may go by another of its names."""
     aliases = [feature.name for feature in features if query is not None and feature.entry in catalog.named(query)]
     return query_position(aliases[0] if len(aliases) == 1 else query, [feature.name for feature in features], recorded)
+
+
+def describe_reading(features: Sequence[Feature]) -> dict[str, Any]:
+    """The settings by which weights remember how their training files were read."""
+    layouts = [f"--layout {feature.name}={feature.layout}" for feature in features if feature.layout != "batch-first"]
+    masks = {
+        mask.entry.name: f"--{mask.kind} {feature.name}={mask.entry.name}"
+        for feature in features
+        for mask in feature.masks
+    }
+    return {"layout_flags": " ".join(layouts) or None, "mask_flags": masks or None}
+
+
+def check_reading(weights: Weights, features: Sequence[Feature], catalog: Catalog, selection: Selection) -> None:
+    """This file may be stored otherwise than the training files, so their flags are asked for and not assumed."""
+    if weights.layout_flags and not selection.layouts:
+        raise InputError(
+            f"the weights were trained on files read with {weights.layout_flags}",
+            "Give the same if this file is stored like them, and otherwise --layout batch-first.",
+        )
+    used = {mask.entry for feature in features for mask in feature.masks}
+    for name, flag in (weights.mask_flags or {}).items():
+        if not (selection.masks or selection.no_mask) and set(catalog.named(name)) - used:
+            raise InputError(
+                f"the weights were trained with {flag}, and this file holds {name} too",
+                "Give the same flag, or --no-mask if there is no padding.",
+            )

@@ -59,7 +59,7 @@ class _Crew:
             self._work()
             for helper in helpers:
                 helper.join()
-        finally:  # after a signal too, no thread may outlive the files that it uses
+        finally:  # even after KeyboardInterrupt, no thread may outlive the files that it uses
             self._failed_block = -1
             for helper in filter(threading.Thread.is_alive, helpers):
                 helper.join()

@@ -11,9 +11,11 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from fusecli.errors import concerning
 from fusecli.files.inputs import STANDARD_STREAM, is_stream
+from fusecli.stopping import if_stopped
 
 _SCRAP = re.compile(r"\.fusecli-[0-9a-f]{16}\.partial")
 
@@ -33,34 +35,35 @@ def whole_file(path: str, last_check: Callable[[], None] = lambda: None) -> Iter
 @contextmanager
 def _renamed(path: str) -> Iterator[int]:
     target = _behind_link(path)
-    partial, descriptor = _create_locked(os.path.dirname(target))
-    try:
-        yield descriptor
-        # Network file systems report a full disk when a descriptor closes; the lock must outlive that.
-        os.close(os.dup(descriptor))
-        os.replace(partial, target)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(partial)
-        raise
-    finally:
-        os.close(descriptor)
+    if (folder := os.path.dirname(target)) and not os.path.isdir(folder):
+        os.makedirs(folder, exist_ok=True)
+    scrap = os.path.join(folder, f".fusecli-{os.urandom(8).hex()}.partial")
+    with if_stopped(partial(os.unlink, scrap)):
+        descriptor = _create_locked(scrap)
+        try:
+            yield descriptor
+            # Network file systems report a full disk when a descriptor closes; the lock must outlive that.
+            os.close(os.dup(descriptor))
+            os.replace(scrap, target)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(scrap)
+            raise
+        finally:
+            os.close(descriptor)
 
 
 def _behind_link(path: str) -> str:
     return os.path.realpath(path) if os.path.islink(path) else path
 
 
-def _create_locked(folder: str) -> tuple[str, int]:
-    if folder and not os.path.isdir(folder):
-        os.makedirs(folder, exist_ok=True)
+def _create_locked(path: str) -> int:
     while True:
-        partial = os.path.join(folder, f".fusecli-{os.urandom(8).hex()}.partial")
-        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         with suppress(OSError):  # a file system without locks, where no run can sweep either
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         if os.fstat(descriptor).st_nlink:  # else another run swept it before the lock was taken
-            return partial, descriptor
+            return descriptor
         os.close(descriptor)
 
 
@@ -88,4 +91,5 @@ def sweep(folder: str) -> None:
             path = os.path.join(folder, name)
             with suppress(OSError), open(path, "r+b") as scrap:
                 fcntl.flock(scrap, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                os.unlink(path)
+                if os.path.samestat(os.fstat(scrap.fileno()), os.stat(path)):  # else its run has made it anew
+                    os.unlink(path)

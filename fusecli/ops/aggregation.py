@@ -41,19 +41,17 @@ def pool(scales: Sequence[Scale], recipe: Recipe, ops: Ops) -> Array:
 def _pool_scale(scale: Scale, recipe: Recipe, ops: Ops) -> list[Array]:
     padding = scale.padding
     reduced = _reduce(scale, recipe.reductions, ops) if recipe.reductions else {}
-    first, last = (0, scale.length - 1) if padding is None else (padding.first, padding.last)
     count = scale.length if padding is None else np.maximum(padding.count, 1.0)[:, None]
     parts = []
     for mode in recipe.modes:
         match mode:
-            case "last" if recipe.bidirectional:
-                forward, backward = scale.step(last), scale.step(first)
-                half = forward.shape[1] // 2
-                part = ops.concat([forward[:, :half], backward[:, half:]], 1)
             case "last" | "concat" | "none":
-                part = scale.step(last)
+                part = scale.step(scale.length - 1 if padding is None else padding.last)
+                if recipe.bidirectional and mode == "last":
+                    backward, half = scale.step(0 if padding is None else padding.first), part.shape[1] // 2
+                    part = ops.concat([part[:, :half], backward[:, half:]], 1)
             case "first":
-                part = scale.step(first)
+                part = scale.step(0 if padding is None else padding.first)
             case "average":
                 part = _divided(reduced["sum"], count, ops)
             case "sqrt-mean":
@@ -62,7 +60,7 @@ def _pool_scale(scale: Scale, recipe: Recipe, ops: Ops) -> list[Array]:
                 part = _divided(reduced["ramp"], count * (count + 1) / 2, ops)
             case _:
                 part = reduced[mode]
-        parts.append(part if padding is None or padding.count.all() else ops.fill(part, padding.count > 0, 0))
+        parts.append(part if padding is None or padding.empty_row is None else ops.fill(part, padding.count > 0, 0))
     return parts
 
 

@@ -1,6 +1,7 @@
 """Which steps are real: what masks and lengths mean, and where each row's real steps lie."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, reduce
 from typing import Literal
 
 import numpy as np
@@ -67,26 +68,35 @@ def empty_row_error(row: object, lack: str) -> InputError:
 class Padding:
     """The padding of a block of rows. The mask is read span by span, so a row may be of any length."""
 
-    def __init__(self, read: Callable[[slice], Mask], rows: int, spans: Sequence[slice], skip: int = 0) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[slice], Mask], spans: Sequence[slice], skip: int = 0) -> None:
+        self._read, self._spans, self._skip = read, spans, skip
         self._only_span = read(spans[0]) if len(spans) == 1 else None
-        self._skip = skip
-        self.count, self.first, self.last = np.zeros((3, rows), "i8")
-        for span in spans:
-            self._note(self._unskipped(span), span.start)
-        self.count = np.maximum(self.count - skip, 0)
+        count = reduce(np.add, (self._unskipped(span).sum(1) for span in spans))
+        self.count: np.ndarray = np.maximum(count - skip, 0) if skip else count
+        self.empty_row = None if self.count.all() else int(self.count.argmin())  # the first
 
     @classmethod
     def of(cls, real: Mask, skip: int = 0) -> "Padding":
-        return cls(lambda _: real, len(real), [slice(0, real.shape[1])], skip)
+        return cls(lambda _: real, [slice(0, real.shape[1])], skip)
 
-    def _note(self, real: Mask, start: int) -> None:
-        found = np.count_nonzero(real, axis=1)
-        to_skip = self._skip - self.count
-        position = (real.cumsum(1) > to_skip[:, None] if self._skip else real).argmax(1)
-        np.copyto(self.first, start + position, where=(to_skip >= 0) & (found > to_skip))
-        np.copyto(self.last, start + real.shape[1] - 1 - real[:, ::-1].argmax(1), where=found > 0)
-        self.count += found
+    @cached_property
+    def first(self) -> np.ndarray:
+        """Each row's first real step; 0 if it has none."""
+        first, to_skip = np.zeros_like(self.count), np.full_like(self.count, self._skip)
+        for span in self._spans:
+            real = self._unskipped(span)
+            position = (real.cumsum(1) > to_skip[:, None] if self._skip else real).argmax(1)
+            left = to_skip - real.sum(1)
+            first, to_skip = np.where((to_skip >= 0) & (left < 0), span.start + position, first), left
+        return first
+
+    @cached_property
+    def last(self) -> np.ndarray:
+        last = np.zeros_like(self.count)
+        for span in self._spans:
+            real = self._unskipped(span)
+            last = np.where(real.any(1), span.stop - 1 - real[:, ::-1].argmax(1), last)
+        return last
 
     def _unskipped(self, steps: slice) -> Mask:
         return self._read(steps) if self._only_span is None else self._only_span[:, steps]
@@ -96,6 +106,3 @@ class Padding:
         if self._skip:
             real = real & (np.arange(steps.start, steps.stop) >= self.first[:, None]) & (self.count > 0)[:, None]
         return real
-
-    def first_empty_row(self) -> int | None:
-        return None if self.count.all() else int(self.count.argmin())

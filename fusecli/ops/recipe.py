@@ -37,7 +37,7 @@ class Recipe:
             raise UsageError(f"--pad is for --mode flatten, not {listed(self.modes)}", "Drop --pad.")
         if self.bidirectional and "last" not in self.modes:
             raise UsageError(f"--bidirectional is for --mode last, not {listed(self.modes)}", "Drop --bidirectional.")
-        if self.skip < 0 or (self.skip and self.modes == ("none",)):
+        if self.skip < 0 or self.skip % 1 or (self.skip and self.modes == ("none",)):
             raise UsageError(f"--skip {self.skip} makes no sense with --mode {listed(self.modes)}", "Drop --skip.")
 
     @cached_property

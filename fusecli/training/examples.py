@@ -10,12 +10,13 @@ import numpy as np
 
 from fusecli import limits
 from fusecli.backends.base import Mask
+from fusecli.dtypes import F32, F64
 from fusecli.engine.catalog import Catalog, Entry
 from fusecli.engine.feature import Feature
 from fusecli.engine.job import Job, open_catalog
 from fusecli.engine.masks import attach_masks
 from fusecli.engine.options import Selection
-from fusecli.engine.pairing import features_for, query_among
+from fusecli.engine.pairing import describe_reading, features_for, query_among
 from fusecli.engine.selection import check_kept, choose_kept
 from fusecli.engine.stream import copy_kept
 from fusecli.engine.view import by_rows
@@ -50,6 +51,8 @@ class Examples:
             with self._opened(job) as (catalog, features, labels):
                 if form is None:
                     form, self.names = _form(features, labels), [feature.name for feature in features]
+                    self.head_dtype = F64 if labels.tensor.dtype == F64 else F32
+                    self.reading = describe_reading(features)
                     self.query = query_among(query, features, catalog, 0)
                     self._shapes = [feature.shape[1:] for feature in features]
                 elif _form(features, labels) != form:
@@ -114,15 +117,18 @@ class Examples:
         masks, start = [np.zeros(one.shape[:-1], bool) for one in values], 0
         for job, some in by_job.items():
             with self._opened(job) as (_, features, _):
-                for samples, _ in some:
+                for samples in (samples for samples, _ in some if extent(samples)):
                     here = slice(start, start := start + extent(samples))
                     reals = [
                         _fill(f, samples, v[here], m[here]) for f, v, m in zip(features, values, masks, strict=True)
                     ]
-                    self._check_keys(features, reals, samples)
+                    self._check_rows(features, reals, samples)
         return Pool(rows, values, [None if mask.all() else mask for mask in masks])
 
-    def _check_keys(self, features: Sequence[Feature], reals: Sequence[Mask], samples: slice) -> None:
+    def _check_rows(self, features: Sequence[Feature], reals: Sequence[Mask], samples: slice) -> None:
+        queried = reals[self.query].reshape(extent(samples), -1).any(1)
+        if not queried.all() and not self._selection.zero_empty_rows:
+            raise empty_row_error(samples.start + queried.argmin(), f"token in {features[self.query].name}")
         with_key = [real.any(1) for i, real in enumerate(reals) if i != self.query]
         if with_key and not self._selection.zero_empty_rows and not (has_key := np.logical_or.reduce(with_key)).all():
             row = samples.start * (features[0].view.frames or 1) + int(has_key.argmin())

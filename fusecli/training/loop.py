@@ -117,9 +117,11 @@ class Trainer:
     def _weights(self) -> Weights:
         block = self._fusion.as_weights()
         weight, bias = (
-            parameter.detach().cpu().numpy() * self._scale for parameter in (self._head.weight, self._head.bias)
+            parameter.detach().cpu().double().numpy() * self._scale
+            for parameter in (self._head.weight, self._head.bias)
         )
-        head = {"head.weight": weight.astype("f4"), "head.bias": (bias + self._mean).astype("f4")}
+        storage = self._examples.head_dtype.storage
+        head = {"head.weight": weight.astype(storage), "head.bias": (bias + self._mean).astype(storage)}
         task = "classification" if self._classes else "regression"
         flat = not self._classes and self._examples.targets.ndim == 1
-        return replace(block, tensors={**block.tensors, **head}, task=task, scalar_head=flat)
+        return replace(block, tensors={**block.tensors, **head}, task=task, scalar_head=flat, **self._examples.reading)

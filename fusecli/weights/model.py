@@ -27,6 +27,9 @@ class Weights:
     untrained: bool = False
     task: str | None = None  # of the head, if there is one
     scalar_head: bool = False  # it was trained on targets of shape (batch,), so its prediction is too
+    # The flags that `fit` read its files with, which `fuse` must not silently go without.
+    layout_flags: str | None = None
+    mask_flags: dict[str, str] | None = None  # for each mask's name
     dropout: float = 0.1
     output_name: str = "fused"
 

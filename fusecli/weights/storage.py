@@ -28,6 +28,8 @@ _SETTINGS = {
     "untrained": bool,
     "task": str,
     "scalar_head": bool,
+    "layout_flags": str,
+    "mask_flags": dict,
     "dropout": float,
     "output_name": str,
 }
