@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -62,8 +63,8 @@ def find_inputs(options: InputOptions, output: str | None, spools: ExitStack) ->
 
 def _read_list(path: str, null: bool) -> list[str]:
     source = sys.stdin.fileno() if path == STANDARD_STREAM else path
-    with concerning(path), open(source, encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-        text = file.read()
+    with concerning(path), open(source, "rb") as file:
+        text = os.fsdecode(file.read().removeprefix(BOM_UTF8))
     if not null and "\0" in text:
         raise InputError(
             "the list holds NUL bytes", "Add -0 if they separate the names; otherwise save it as UTF-8.", path

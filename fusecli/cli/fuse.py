@@ -1,6 +1,7 @@
 """fusecli fuse"""
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Annotated
@@ -12,6 +13,7 @@ from fusecli.cli.options import Running, option
 from fusecli.cli.running import Narrator, prepare_run
 from fusecli.cli.weight_options import HIDDEN_DIM, SEED, Architecture, Design, Prefix
 from fusecli.engine.fuse import Fusion, FusionPlan
+from fusecli.engine.job import Job
 from fusecli.errors import UsageError
 from fusecli.files.overwrite import FileId
 from fusecli.weights.storage import check_weights_name, check_weights_target, save_weights
@@ -42,7 +44,7 @@ def command(
 
     Without --weights or --hidden-dim, the file fusion.weights.safetensors beside the input is used.
     """
-    _check_flags(weights, prefix, hidden_dim, seed, [options.path, save_to, plot])
+    _check_flags(weights, prefix, hidden_dim, seed)
     if save_to is not None:
         check_weights_name(save_to)
     if plot is not None:
@@ -56,11 +58,10 @@ def command(
         fusion, weight_files = _fusion(found, design, weights, prefix, hidden_dim, seed)
         fusion = replace(fusion, query=design.query, residual=design.residual, attention=attention, heat_map=bool(plot))
         run = prepare_run(fusion, found, options, weight_files)
-        plan = (
-            run.look_ahead()
-            if save_to or plot or (len(run.all_jobs) > 1 and (fusion.seed or has_gpu_driver()))
-            else None
-        )
+        _check_apart(side_files := [path for path in (save_to, plot) if path], run.all_jobs)
+        # A batch's first file settles the widths of seeded weights, and whether a GPU would pay.
+        unsettled = len(run.all_jobs) > 1 and (fusion.seed or has_gpu_driver())
+        plan = run.look_ahead() if side_files or unsettled else None
         if isinstance(plan, FusionPlan):
             run.runner.operation = replace(fusion, weights=plan.base_weights)
             protected = run.input_files | plan.catalog.file_ids()
@@ -79,9 +80,7 @@ def command(
         return status
 
 
-def _check_flags(
-    weights: str | None, prefix: str | None, hidden_dim: int | None, seed: int | None, outputs: list[str | None]
-) -> None:
+def _check_flags(weights: str | None, prefix: str | None, hidden_dim: int | None, seed: int | None) -> None:
     if hidden_dim and (weights is not None or prefix is not None):
         raise UsageError(
             f"--hidden-dim {hidden_dim} makes new weights, "
@@ -90,9 +89,14 @@ def _check_flags(
         )
     if seed is not None and not hidden_dim:
         raise UsageError("--seed is for new weights", "Add --hidden-dim H, or drop --seed.")
-    paths = [os.path.realpath(path) for path in outputs if path]
-    if len(set(paths)) < len(paths):
-        raise UsageError("two of -o, --save-weights and --plot name one file", "Give each its own.")
+
+
+def _check_apart(side_files: list[str], jobs: Sequence[Job]) -> None:
+    paths = {os.path.realpath(path) for path in side_files}
+    if len(paths) < len(side_files) or (paths and any(os.path.realpath(job.output) in paths for job in jobs)):
+        raise UsageError(
+            "two of the result, --save-weights and --plot would be one file", "Give each a name of its own."
+        )
 
 
 def _fusion(

@@ -33,6 +33,7 @@ def check_target(path: str, plan: FusionPlan, force: bool, protected: Collection
 
 
 def draw(path: str, plan: FusionPlan, findings: Findings) -> None:
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -60,5 +61,10 @@ def draw(path: str, plan: FusionPlan, findings: Findings) -> None:
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if plan.weights.untrained:
         axes.set_title("untrained weights")
-    with whole_file(path) as descriptor, open(descriptor, "wb", closefd=False) as file:
-        figure.savefig(file, format=os.path.splitext(path)[1][1:].lower(), metadata={"Title": _TITLE})
+    # Without a salt and with a date, the same plot would give other bytes each time.
+    with (
+        rc_context({"svg.hashsalt": _TITLE}),
+        whole_file(path) as descriptor,
+        open(descriptor, "wb", closefd=False) as file,
+    ):
+        figure.savefig(file, format=os.path.splitext(path)[1][1:].lower(), metadata={"Title": _TITLE, "Date": None})

@@ -1,7 +1,6 @@
 """One job, from its inputs to its finished file."""
 
 import os
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +17,6 @@ from fusecli.engine.summary import Summary, summarize
 from fusecli.errors import DeviceError, FusecliError, as_fusecli_error, concerning, naming
 from fusecli.files import provenance
 from fusecli.files.atomic import is_streamed, whole_file
-from fusecli.files.descriptor import path_of
 from fusecli.files.inputs import STANDARD_STREAM, Input, open_input
 from fusecli.files.overwrite import FileId, check_replaceable, holds_data
 from fusecli.files.writer import FilePlan, TensorSpec, Writer, is_npy, plan_npy, plan_safetensors
@@ -127,7 +125,7 @@ class Runner:
 
         def check() -> None:
             if job.output == STANDARD_STREAM:
-                holds_data(path_of(sys.stdout.fileno()), protected)  # the shell may have opened it on an input
+                holds_data("/dev/stdout", protected)  # the shell may have opened it on an input
             else:
                 check_replaceable(job.output, record, named=job.named, force=self.output.force, protected=protected)
 

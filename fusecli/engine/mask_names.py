@@ -17,6 +17,12 @@ def has_automatic_name(entry: Entry) -> bool:
     return entry.own_name in AUTOMATIC or entry.own_name.endswith(_AUTOMATIC_ENDS)
 
 
+def piece_of_automatic(entry: Entry) -> str | None:
+    """For lengths.0 and the like, from a list in a .pt file: the list's name."""
+    whole, _, index = entry.own_name.rpartition(".")
+    return whole if index.isdigit() and has_automatic_name(entry._replace(own_name=whole)) else None
+
+
 def has_mask_word(entry: Entry) -> bool:
     return any(word.lower() in _MASK_WORDS for word in _WORDS.findall(entry.own_name))
 

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 from fusecli.engine.catalog import Catalog, Entry
 from fusecli.engine.feature import BoundMask, Feature
-from fusecli.engine.mask_names import AUTOMATIC, has_mask_word, mask_shapes, named_masks, outline, owner
+from fusecli.engine.mask_names import (
+    AUTOMATIC,
+    has_mask_word,
+    mask_shapes,
+    named_masks,
+    outline,
+    owner,
+    piece_of_automatic,
+)
 from fusecli.engine.options import Selection
 from fusecli.engine.selection import per_feature
 from fusecli.errors import InputError
@@ -140,6 +148,12 @@ class _Choice:
     def refuse_unknown(self, unspoken_for: list[Feature]) -> None:
         """Libraries disagree on what True means, so a mask that wasn't asked for is neither used nor ignored."""
         for entry in self._catalog.entries:
+            if unspoken_for and (whole := piece_of_automatic(entry)) and entry not in self._considered:
+                raise InputError(
+                    f"{whole} is saved as a list of pieces ({entry.name} and so on), which can't be read as padding",
+                    "Save it as one tensor; for a list with a mask for each scale, give --mask FEATURE=NAME; "
+                    "or use --no-mask.",
+                )
             is_lengths = entry.own_name.rpartition(".")[2] == "lengths"
             if entry in self._considered or not (
                 self._catalog.may_be_mask(entry) and (is_lengths or has_mask_word(entry))

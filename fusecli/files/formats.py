@@ -80,7 +80,11 @@ def _diagnose(head: bytes, promised: str | None) -> FileError:
         return FileError("the file is empty (0 bytes)", "Check the step that should have written it.")
     if _text_start(head).startswith(b"<") and any(tag in head.lower() for tag in (b"<html", b"<!doctype", b"<head")):
         return FileError("this is an HTML page, not tensors", "The download went wrong: check its link and your login.")
-    if len(head) <= 8 or (head.startswith(b"PK") and len(head) < 30 + int.from_bytes(head[26:28], "little")):
+    if head.startswith(b"PK\x05\x06"):
+        return FileError("this is an empty zip archive", "Check the step that should have written it.")
+    if len(head) <= (16 if head[0] == 0x80 else 8) or (
+        head.startswith(b"PK") and len(head) < 30 + int.from_bytes(head[26:28], "little")
+    ):
         return FileError(f"truncated: only {len(head)} bytes are there", COPY_AGAIN)
     for magic, (what, hint) in _FOREIGN.items():
         if head.startswith(magic):

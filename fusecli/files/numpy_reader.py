@@ -82,7 +82,7 @@ def read_npz(source: Source, file: OpenFile) -> None:
         with _decoding(file), archive.open(member) as stream:
             return MemoryTensor(dtype, npy.read_array(stream, allow_pickle=False))
 
-    for member in archive.infolist():
+    for member in (member for member in archive.infolist() if member.filename.endswith(".npy")):
         with _decoding(file), archive.open(member) as stream:
             shape, _, element = _read_header(stream)
             dtype = dtypes.from_common_name(element.name)

@@ -37,7 +37,7 @@ class _Walk:
     def tensors(
         self, node: object, path: tuple[str, ...], ancestors: tuple[int, ...]
     ) -> Iterator[tuple[tuple[str, ...], Tensor]]:
-        self._count(1, len(ancestors))
+        self._count(len(ancestors))
         if isinstance(node, torch.Tensor):
             yield path, _from_torch(node)
         elif isinstance(node, np.ndarray):
@@ -47,13 +47,16 @@ class _Walk:
         elif id(node) not in ancestors:
             if isinstance(node, StandIn) and not self._checkpoint and not isinstance(node.state, dict):
                 yield path, Tensor(dtypes.OBJECT, ())
-            for key, child in self._children(node):
-                name = str(key) if isinstance(key, str | int | float) else type(key).__name__
+            for position, (key, child) in enumerate(self._children(node)):
+                name = str(key if isinstance(key, str | int | float) else position)
                 yield from self.tensors(child, (*path, name), (*ancestors, id(node)))
 
     def _children(self, node: object) -> Iterator[tuple[object, object]]:
         if isinstance(node, StandIn) and not self._checkpoint:
-            node = node.state
+            # A named tuple is made from its items, and other objects get their attributes afterwards.
+            node = node.state or [
+                item if isinstance(item, torch.Tensor | np.ndarray) else None for item in node.arguments
+            ]
         if isinstance(node, dict):
             yield from dict.items(node)
         elif isinstance(node, list | tuple):
@@ -66,14 +69,18 @@ class _Walk:
         return None
 
     def _holds_only_numbers(self, items: list | tuple, depth: int) -> bool:
-        self._count(len(items), depth)
-        return bool(items) and all(
-            self._holds_only_numbers(item, depth + 1) if isinstance(item, list) else isinstance(item, int | float)
-            for item in items
-        )
+        for item in items:
+            self._count(depth)
+            if not (
+                self._holds_only_numbers(item, depth + 1)
+                if isinstance(item, list | tuple)
+                else isinstance(item, int | float)
+            ):
+                return False
+        return bool(items)
 
-    def _count(self, values: int, depth: int) -> None:
-        self._values_seen += values
+    def _count(self, depth: int) -> None:
+        self._values_seen += 1
         if depth > limits.NESTING:
             raise FileError(
                 f"it is nested deeper than the limit of {limits.NESTING} levels", "Save a flat dict of tensors."
@@ -92,9 +99,11 @@ def _from_numpy(array: np.ndarray) -> Tensor:
 
 def _from_torch(tensor: torch.Tensor) -> Tensor:
     dtype = dtypes.from_common_name(str(tensor.dtype).removeprefix("torch."))
-    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
-        what = "meta" if tensor.is_meta else "quantized" if tensor.is_quantized else "sparse"
-        return Tensor(dtypes.DType(what, 0, "unsupported", "", what), tensor.shape)
+    unreadable = {"nested": tensor.is_nested, "meta": tensor.is_meta, "quantized": tensor.is_quantized}
+    for what, is_so in (unreadable | {"sparse": tensor.layout != torch.strided}).items():
+        if is_so:
+            shape = (0,) * tensor.ndim if tensor.is_nested else tensor.shape
+            return Tensor(dtypes.DType(what, 0, "unsupported", "", what), shape)
 
     def load() -> Tensor:
         bits = tensor.detach().resolve_conj().resolve_neg().contiguous().view(_INTEGER_OF_SIZE[dtype.itemsize])

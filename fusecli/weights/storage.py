@@ -38,10 +38,11 @@ _SETTINGS = {
 def load_weights(path: str, prefix: str | None = None) -> tuple[Weights, set[FileId]]:
     """The weights, and the files that hold them."""
     with ExitStack() as spools, open_input(find_input(path, spools), checkpoint=True) as source, concerning(path):
-        prefix = _choose_prefix(source.tensors, prefix)
-        block = {
-            name.removeprefix(prefix): tensor for name, tensor in source.tensors.items() if name.startswith(prefix)
-        }
+        found = _find_prefixes(source.tensors)
+        prefix = _choose_prefix(found, prefix)
+        inner = tuple(other for other in found if len(other) > len(prefix))  # such as an average kept beside it
+        names = [name for name in source.tensors if name.startswith(prefix) and not name.startswith(inner)]
+        block = {name.removeprefix(prefix): source.tensors[name] for name in names}
         settings = _settings(provenance.from_metadata(source.metadata))
         _check_block(block, prefix, has_head="task" in settings)
         weights = Weights({name: _finite_values(prefix + name, tensor) for name, tensor in block.items()}, **settings)
@@ -51,7 +52,7 @@ def load_weights(path: str, prefix: str | None = None) -> tuple[Weights, set[Fil
         return weights, {file_id(file.status) for file in source.files}
 
 
-def _choose_prefix(names: Collection[str], wanted: str | None) -> str:
+def _find_prefixes(names: Collection[str]) -> list[str]:
     # Transformer layers also have an `attention`, but no projections beside it.
     attentions = {match[1] for name in names if (match := _BLOCK_MARK.fullmatch(name))}
     projections = {match[1] for name in names if (match := re.match(r"(.*\.|)projections\.\d+\.", name, re.DOTALL))}
@@ -61,6 +62,10 @@ def _choose_prefix(names: Collection[str], wanted: str | None) -> str:
             f"no fusion weights are among its tensors ({listed(names, 6)})",
             "A block holds projections.0.weight, attention.in_proj_weight and so on, under any prefix.",
         )
+    return found
+
+
+def _choose_prefix(found: list[str], wanted: str | None) -> str:
     fitting = found
     if wanted is not None:
         end = f".{wanted.strip('.')}."
