@@ -13,7 +13,8 @@ class FusecliError(Exception):
 
     @property
     def problem(self) -> str:
-        return f"{self.file}: {self.cause}" if self.file else self.cause
+        file = self.file if self.file is None or self.file == self.file.strip() != "" else f"'{self.file}'"
+        return f"{file}: {self.cause}" if file else self.cause
 
     def __str__(self) -> str:
         return f"{self.problem}. {self.hint}" if self.hint else self.problem

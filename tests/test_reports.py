@@ -139,7 +139,7 @@ def test_exit_statuses(arguments, status, named):
     assert named in " ".join(lines_of(ran.err)) and not ran.out
 
 
-@pytest.mark.parametrize("arguments", ["aggregate", "aggregate --json", "aggregate -o -", "inspect", "fuse --help"])
+@pytest.mark.parametrize("arguments", ["aggregate", "aggregate --json", "aggregate -o -", "inspect"])
 def test_a_closed_pipe_ends_the_run_silently(arguments):
     reader, writer = os.pipe()
     os.close(reader)

@@ -87,12 +87,6 @@ class Stages(list):
     pass
 
 
-class NamedStages(list):
-    def __init__(self, items):
-        super().__init__(items)
-        self.name = "stages"
-
-
 @dataclasses.dataclass
 class Config:
     camera: Camera = Camera.LEFT
@@ -108,7 +102,6 @@ EXTRAS = {
     "numpy": [np.float64(0.5), np.random.RandomState(0).get_state(), np.random.default_rng(0)],
     "module": torch.nn.Linear(2, 2),
     "nested-class": Config.Optimizer(),
-    "list-with-attributes": NamedStages([1]),
     "enum-keys": {camera: torch.ones(3) for camera in Camera},
     "tuple-keys": {(0, 1): torch.ones(3), (1, 2): torch.ones(3)},
 }

@@ -43,6 +43,9 @@ class Ops(Protocol):
     def squared_length(self, values: Array) -> Array:
         """(..., units) -> (...)."""
 
+    def norm(self, values: Array) -> Array:
+        """(..., units) -> (..., 1), by way of float64."""
+
     def linear(self, values: Array, weight: Array, bias: Array | None) -> Array:
         """(..., in), (out, in), (out,) -> (..., out)."""
 
@@ -77,5 +80,5 @@ class Backend(Protocol):
     def lane(self) -> AbstractContextManager[Lane]: ...
 
 
-CPU_BUDGET = Budget(tile=1 << 19, block=3 << 19, scores=1 << 19, keys=512, total_bytes=200 << 20)
+CPU_BUDGET = Budget(tile=1 << 21, block=3 << 20, scores=1 << 19, keys=512, total_bytes=200 << 20)
 GPU_BUDGET = Budget(tile=1 << 23, block=1 << 24, scores=1 << 26, keys=8192, total_bytes=1200 << 20)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fusecli.backends import base
 from fusecli.backends.base import Array, Lane, Mask
-from fusecli.dtypes import DType
+from fusecli.dtypes import F64, DType
 from fusecli.minifloats import decode, encode
 
 # BLAS adds one step after another, so its rounding grows with their number. Longer sums are made in two levels.
@@ -67,6 +67,9 @@ class NumpyOps:
 
     def squared_length(self, values: Array) -> Array:
         return np.vecdot(values, values)
+
+    def norm(self, values: Array) -> Array:
+        return self.xp.sqrt(self.squared_length(self.cast(values, F64)))[..., None].astype(values.dtype)
 
     def linear(self, values: Array, weight: Array, bias: Array | None) -> Array:
         if values.strides[-1] != values.itemsize and values.shape[-2] >= 16:

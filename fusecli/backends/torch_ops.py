@@ -13,7 +13,7 @@ from fusecli.dtypes import DType
 
 class TorchOps:
     def from_host(self, values: np.ndarray, like: Tensor) -> Tensor:
-        return torch.tensor(values, dtype=like.dtype, device=like.device)
+        return torch.from_numpy(values).to(like.device, like.dtype)
 
     def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
         return like.new_zeros(shape)
@@ -49,6 +49,9 @@ class TorchOps:
 
     def squared_length(self, values: Tensor) -> Tensor:
         return torch.linalg.vector_norm(values, dim=-1).square()
+
+    def norm(self, values: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(values, dim=-1, keepdim=True, dtype=torch.float64).to(values.dtype)
 
     def linear(self, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(values, weight, bias)

@@ -9,6 +9,7 @@ from typing import Annotated
 from fusecli.backends.choice import has_gpu_driver
 from fusecli.batch.discovery import Found, find_inputs
 from fusecli.batch.sidecar import find_sidecar
+from fusecli.cli.console import Printer
 from fusecli.cli.options import Running, option
 from fusecli.cli.running import Narrator, prepare_run
 from fusecli.cli.weight_options import HIDDEN_DIM, SEED, Architecture, Design, Prefix
@@ -77,6 +78,8 @@ def command(
                 save_weights(plan.weights, save_to)
             if plot:
                 heat_map.draw(plot, plan, narrator.example[1].findings)
+            for path in () if any(options.reporting) else side_files:
+                Printer(options.path == "-").line(("wrote ", "green"), (path, "bold"))
         return status
 
 

@@ -74,7 +74,9 @@ def read_index(source: Source, file: OpenFile) -> None:
         path = _shard_path(file.path, shard)
         with concerning(path, f"unreadable shard of {file.path}"):
             if identify(opened := source.open(path)) != "safetensors":
-                raise FileError("this shard isn't a safetensors file", COPY_AGAIN)
+                raise FileError(
+                    "this shard isn't a safetensors file", "Name the .pt shard that holds your tensors instead."
+                )
             tensors, _ = _read_header(opened)
         for name in names:
             if name not in tensors:

@@ -142,11 +142,11 @@ def _join(parts: list[Array], recipe: Recipe, ops: Ops) -> Array:
 
 
 def _norm(values: Array, ops: Ops) -> Array:
-    """(..., units) -> (..., 1). Scaling by the peak keeps the squares from overflowing or vanishing."""
+    """(..., units) -> (..., 1). Only float64 values have squares that overflow or vanish in float64."""
+    if values.itemsize < 8:
+        return ops.norm(values)
     peak = ops.max(abs(values), -1)[..., None]
-    zero = peak == 0
-    scaled = values / (peak + zero)
-    return peak * ((scaled * scaled).sum(-1)[..., None] + zero) ** 0.5
+    return peak * ops.norm(values / (peak + (peak == 0)))
 
 
 def _as_divisor(norm: Array) -> Array:
