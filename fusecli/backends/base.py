@@ -70,6 +70,7 @@ class Budget(NamedTuple):
     scores: int  # attention scores held at once
     keys: int  # key tokens of one row held at once
     total_bytes: int  # of all workers together
+    workers: int = 16  # more would only wait for the interpreter lock
 
 
 class Backend(Protocol):
@@ -81,4 +82,4 @@ class Backend(Protocol):
 
 
 CPU_BUDGET = Budget(tile=1 << 21, block=3 << 20, scores=1 << 19, keys=512, total_bytes=200 << 20)
-GPU_BUDGET = Budget(tile=1 << 23, block=1 << 24, scores=1 << 26, keys=8192, total_bytes=1200 << 20)
+GPU_BUDGET = Budget(tile=1 << 23, block=1 << 24, scores=1 << 26, keys=8192, total_bytes=1200 << 20, workers=5)

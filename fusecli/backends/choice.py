@@ -12,9 +12,10 @@ from fusecli.backends.numpy_backend import NumpyBackend
 from fusecli.errors import DeviceError, UsageError
 
 # Measured on the machines in docs/performance.md.
-_CORE_FLOPS = 60e9
-_GPU_FLOPS = 15e12
-_GPU_START_SECONDS = {"cupy": 1.8, "torch": 5.5}
+_CORE_FLOPS = 80e9
+_CORE_SCALING = 0.6  # 16 cores are about five times as fast as one
+_GPU_FLOPS = 10e12
+_GPU_START_SECONDS = {"cupy": 1.6, "torch": 5.0}
 _GPU_BYTES_PER_SECOND = 20e9
 _GPU_SECONDS_PER_JOB = 2e-3
 
@@ -56,7 +57,7 @@ class Placement:
         """Reading and writing cost the same on both sides, so they are left out."""
         start = 1.0 if self.backend == "torch" else _GPU_START_SECONDS[name]  # torch is then imported either way
         gpu = start + work.flops / _GPU_FLOPS + work.nbytes / _GPU_BYTES_PER_SECOND + work.jobs * _GPU_SECONDS_PER_JOB
-        return gpu < work.flops / (_CORE_FLOPS * cores)
+        return gpu < work.flops / (_CORE_FLOPS * cores**_CORE_SCALING)
 
 
 def has_gpu_driver() -> bool:

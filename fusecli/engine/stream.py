@@ -29,7 +29,9 @@ def stream(plan: Plan, backend: Backend, writer: Writer, threads: int, progress:
         copy_kept(kept, writer)
     schedule = plan.schedule(backend)
     affordable = backend.budget.total_bytes // (schedule.held_elements * plan.arithmetic.itemsize)
-    _Crew(plan, schedule, backend, writer, progress).run(min(threads, len(schedule.blocks), affordable))
+    _Crew(plan, schedule, backend, writer, progress).run(
+        min(threads, len(schedule.blocks), affordable, backend.budget.workers)
+    )
     return schedule.findings()
 
 

@@ -20,6 +20,9 @@ Allocate = Callable[[int, str], np.ndarray]  # called as np.empty(count, dtype) 
 # A read call costs as much as copying this much, so shorter gaps are read and dropped.
 CALL_BYTES = 12 << 10
 _WINDOW_BYTES = 1 << 20
+# Threads that make short reads from the page cache at once spend their time passing the interpreter lock, so they
+# take turns. A turn that is long in coming means a slow disk, where reading at once is better.
+_SHORT_READS, _TURN_SECONDS = threading.Lock(), 0.05
 
 
 class Tensor:
@@ -76,8 +79,13 @@ class FileTensor(Tensor):
     def _read_each(self, starts: np.ndarray, length: int, into: np.ndarray) -> None:
         data, size = into.view("u1").data, length * into.itemsize
         offsets = (self._offset + starts * into.itemsize).tolist()
-        for at, offset in zip(range(0, len(data), size), offsets, strict=True):
-            read_exactly(self._descriptor, data[at : at + size], offset)
+        has_turn = size < CALL_BYTES and _SHORT_READS.acquire(timeout=_TURN_SECONDS)
+        try:
+            for at, offset in zip(range(0, len(data), size), offsets, strict=True):
+                read_exactly(self._descriptor, data[at : at + size], offset)
+        finally:
+            if has_turn:
+                _SHORT_READS.release()
 
     def _read_through(self, starts: np.ndarray, length: int, into: np.ndarray) -> None:
         order = np.argsort(starts, kind="stable")
