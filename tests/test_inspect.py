@@ -86,9 +86,9 @@ def test_a_broken_file_does_not_hide_the_others():
     ids=["scales", "pooled", "maps", "time-first", "model-output", "strided", "unknown-mask"],
 )
 def test_the_suggested_commands_run(tensors, flags):
-    commands = facts(save("my features.safetensors", tensors))["commands"]
-    for command, flag in zip(commands, flags, strict=True):
-        assert flag in command and (len(commands) == 1 or "  # if " in command)
+    found = facts(save("my features.safetensors", tensors))
+    for command, condition, flag in zip(found["commands"], found["conditions"], flags, strict=True):
+        assert flag in command and (len(flags) == 1 or condition)
         assert call(*shlex.split(command, comments=True)[1:], "--json").lines[0]["status"] == "ok"
 
 

@@ -4,6 +4,7 @@ import math
 import os
 import shlex
 from contextlib import ExitStack, suppress
+from itertools import zip_longest
 from typing import Annotated, Any
 
 import typer
@@ -18,6 +19,7 @@ from fusecli.errors import FusecliError, as_fusecli_error, concerning
 from fusecli.files.inputs import Input, find_input, open_input
 from fusecli.files.tensors import Tensor
 from fusecli.names import counted, listed, shape_text, size_text
+from fusecli.weights.model import Weights
 from fusecli.weights.storage import SIDECAR_NAME, load_weights
 
 EXAMPLE = "fusecli inspect features.safetensors --stats"
@@ -73,8 +75,7 @@ def _examine(given: Input, stats: bool, threads: int) -> Facts:
         else:
             advice = advise(catalog, _weights_beside(given))
             commands = [
-                " ".join(["fusecli", name, path, *map(_quoted, flags)]) + (f"  # if {' and '.join(ifs)}" if ifs else "")
-                for name, flags, ifs in advice.suggestions
+                " ".join(["fusecli", name, path, *map(_quoted, flags)]) for name, flags, _ in advice.suggestions
             ]
         return {
             "input": given.path,
@@ -87,10 +88,11 @@ def _examine(given: Input, stats: bool, threads: int) -> Facts:
             "fusion": advice.fusion,
             "obstacle": advice.obstacle and str(advice.obstacle),
             "commands": commands,
+            "conditions": [" and ".join(one.conditions) for one in advice.suggestions],
         }
 
 
-def _weights_beside(given: Input) -> Any:
+def _weights_beside(given: Input) -> Weights | None:
     with suppress(FusecliError):
         if given.spool is None:
             return with_heads(load_weights(os.path.join(os.path.dirname(given.path), SIDECAR_NAME))[0], None)
@@ -111,11 +113,8 @@ def _statistics(tensor: Tensor, threads: int) -> Facts:
 def _quoted(word: str) -> str:
     if word.isprintable():
         return shlex.quote(word)
-    return (
-        "$'"
-        + "".join(chr(byte) if chr(byte).isalnum() and byte < 128 else f"\\x{byte:02x}" for byte in os.fsencode(word))
-        + "'"
-    )
+    escaped = (chr(byte) if bytes([byte]).isalnum() else f"\\x{byte:02x}" for byte in os.fsencode(word))
+    return f"$'{''.join(escaped)}'"
 
 
 def _show(facts: Facts, first: bool) -> None:
@@ -150,7 +149,9 @@ def _show(facts: Facts, first: bool) -> None:
             to.line((f"{label}: ", "blue"), (text, ""), wrap=True)
     if facts["commands"]:
         to.line()
-    for line in facts["commands"]:
+    for line, condition in zip_longest(facts["commands"], facts["conditions"]):
+        if condition:
+            to.line((f"If {condition}:", ""), wrap=True)
         to.line((line, "bold green"))
 
 

@@ -1,8 +1,10 @@
 """A plan as plain values, which can cross between processes and be reported."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from fusecli.engine.plan import Plan
+from fusecli.names import listed
 
 
 class Line(NamedTuple):
@@ -25,29 +27,28 @@ class Summary(NamedTuple):
 
 
 def summarize(plan: Plan) -> Summary:
-    features, masks, covered = [], {}, {}  # type: ignore[var-annotated]
-    for feature, role in zip(plan.features, plan.roles, strict=True):
-        tensor, axes = feature.entry.tensor, feature.stored_axes(*plan.axis_names)
-        features.append(Line(role, feature.name, tensor.shape, axes, tensor.dtype.name))
-        for mask in feature.masks:
-            tensor = mask.entry.tensor
-            mask_axes = (
-                ("batch",) if mask.kind == "lengths" else tuple(a for a in axes if a not in ("channels", axes[-1]))
-            )
-            masks.setdefault(
-                mask.entry.name, Line(mask.kind, mask.entry.name, tensor.shape, mask_axes, tensor.dtype.name)
-            )
-            covered.setdefault(mask.entry.name, []).append(
-                feature.name + (f"[::{mask.stride}]" if mask.stride > 1 else "")
-            )
+    features = [
+        Line(role, one.name, one.entry.tensor.shape, one.stored_axes(*plan.axis_names), one.entry.tensor.dtype.name)
+        for one, role in zip(plan.features, plan.roles, strict=True)
+    ]
+    masks = _mask_lines(plan, features)
     roles = ["result", *["also"] * (len(plan.computed) - 1), *["kept"] * len(plan.kept)]
-    used = {line.name for line in features} | masks.keys() | {entry.name for _, copies in plan.kept for entry in copies}
-    return Summary(
-        plan.title,
-        features,
-        [line._replace(remark=f"for {', '.join(covered[name])}") for name, line in masks.items()],
-        [Line(role, s.name, s.shape, s.axes, s.dtype.name) for role, s in zip(roles, plan.outputs, strict=True)],
-        [entry.name for entry in plan.catalog.entries if entry.name not in used],
-        plan.notes,
-        plan.input_bytes,
-    )
+    outputs = [Line(role, s.name, s.shape, s.axes, s.dtype.name) for role, s in zip(roles, plan.outputs, strict=True)]
+    used = {line.name for line in (*features, *masks)} | {entry.name for _, copies in plan.kept for entry in copies}
+    left_out = [entry.name for entry in plan.catalog.entries if entry.name not in used]
+    return Summary(plan.title, features, masks, outputs, left_out, plan.notes, plan.input_bytes)
+
+
+def _mask_lines(plan: Plan, features: list[Line]) -> list[Line]:
+    lines, covered = {}, defaultdict(list)
+    for feature, line in zip(plan.features, features, strict=True):
+        units = "channels" if "channels" in line.axes else line.axes[-1]
+        for (name, _, _, tensor), kind, _, stride in feature.masks:
+            axes = ("batch",) if kind == "lengths" else tuple(axis for axis in line.axes if axis != units)
+            lines[name] = Line(kind, name, tensor.shape, axes, tensor.dtype.name)
+            covered[name].append(feature.name + f"[::{stride}]" * (stride > 1))
+    everything = [feature.name for feature in plan.features]
+    return [
+        line if covered[name] == everything else line._replace(remark=f"for {listed(covered[name])}")
+        for name, line in lines.items()
+    ]

@@ -4,6 +4,7 @@ import os
 
 from fusecli.errors import FileError
 from fusecli.files.source import OpenFile
+from fusecli.names import counted
 
 INDEX_SUFFIX = ".safetensors.index.json"
 _BY_SUFFIX = {
@@ -85,7 +86,7 @@ def _diagnose(head: bytes, promised: str | None) -> FileError:
     if len(head) <= (16 if head[0] == 0x80 else 8) or (
         head.startswith(b"PK") and len(head) < 30 + int.from_bytes(head[26:28], "little")
     ):
-        return FileError(f"truncated: only {len(head)} bytes are there", COPY_AGAIN)
+        return FileError(f"truncated after {counted(len(head), 'byte')}", COPY_AGAIN)
     for magic, (what, hint) in _FOREIGN.items():
         if head.startswith(magic):
             return FileError(f"this is {what}", hint)

@@ -60,7 +60,8 @@ def _find_prefixes(names: Collection[str]) -> list[str]:
     if not found:
         raise InputError(
             f"no fusion weights are among its tensors ({listed(names, 6)})",
-            "Save a state_dict() that holds projections.0.weight, attention.in_proj_weight and so on, under any prefix.",
+            "Save a state_dict() that holds projections.0.weight, attention.in_proj_weight and so on, "
+            "under any prefix.",
         )
     return found
 
