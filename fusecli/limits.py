@@ -9,5 +9,6 @@ EXPANSION = 200
 EXPANSION_FLOOR_BYTES = 256 << 20
 # Of one step of all features together. It is the one axis that is never cut into blocks.
 WIDTH = 1 << 21
+POOLED_WIDTH = 1 << 22  # of several modes together
 HIDDEN_WIDTH = 16_384
 CLASSES = 100_000

@@ -8,7 +8,7 @@ import pytest
 import reference
 import torch
 from conftest import ROOT, call, needs_gpu
-from reference import assert_close, load, output_of, random_mask, random_tensors, save
+from reference import assert_close, error_of, load, output_of, random_mask, random_tensors, save
 
 from fusecli import AttentionFusion
 from fusecli.training import examples
@@ -208,6 +208,14 @@ def test_logits_are_the_head_of_the_mean_real_token(everywhere, form):
 
 SMALL = classes(6)
 EMPTY_ROW = np.arange(6)[:, None].repeat(4, 1) != 4
+
+
+def test_fuse_never_reads_a_mask_the_other_way_round_than_fit_did():
+    tensors = SMALL | {"b_attention_mask": np.eye(6, 4, dtype=bool) | np.eye(6, 4, -4, dtype=bool)}
+    flags = ["--padding-mask", "b=b_attention_mask"]
+    fit(tensors, *flags, "--epochs", 1)
+    assert " ".join(flags) in error_of("fuse", tensors, "--weights", WEIGHTS)
+    assert apply(tensors, *flags)["logits"].shape[0] == 6
 
 
 def test_a_row_without_keys_trains_when_allowed():

@@ -224,6 +224,12 @@ def test_strides(extra, real, everywhere):
         ("aggregate", EVEN | {"m": M}, "--mask z=m", ["--mask", "z"]),
         ("aggregate", EVEN, "--mask-stride 2", ["--mask-stride", "no mask"]),
         ("aggregate", EVEN | {"attention_mask": M, "special_tokens_mask": N}, "", ["special_tokens_mask"]),
+        # Named after a tensor that isn't chosen, or that it can't be for.
+        ("aggregate", EVEN | {"a_key_padding_mask": M}, "--features b", ["a_key_padding_mask", "--padding-mask"]),
+        ("aggregate", EVEN | {"text": np.ones((5, 4)), "text_attention_mask": M}, "", ["text_attention_mask"]),
+        ("aggregate", EVEN | {"seq_lengths": LENGTHS}, "", ["--lengths seq_lengths"]),
+        ("aggregate", UNEVEN | {"lengths": LENGTHS.clip(0, 5)}, "--features b", ["a has 9 steps", "--mask-stride"]),
+        ("aggregate", EVEN | {"attention_mask": M}, "--mode sequence --keep attention_mask", ["writes its own"]),
         ("fuse", EVEN | {"attention_mask": M}, "", ["a, b", "--mask a=attention_mask"]),
         ("fuse", UNEVEN | {"attention_mask": M[:, :7]}, "", ["(5, 7)", "--mask-stride"]),
         ("fuse", UNEVEN | {"lengths": LENGTHS}, "", ["a, b", "--lengths a=lengths"]),
@@ -236,6 +242,17 @@ def test_strides(extra, real, everywhere):
 def test_masks_that_cannot_be_used(command, tensors, flags, words):
     error = error_of(command, tensors, *flags.split(), *(["--hidden-dim", 8] if command == "fuse" else []))
     assert all(word in error for word in words), error
+
+
+def test_the_automatic_masks_of_a_tensor_that_is_left_out_are_left_out_too():
+    extra = {"b": EVEN["b"], "b_attention_mask": M, "b_lengths": LENGTHS}
+    check_aggregate({"a": EVEN["a"]}, extra, ["--features", "a"], [None])
+
+
+def test_a_feature_with_mask_in_its_name_is_still_a_feature():
+    tensors = random_tensors(tokens=(4, 5, 16), mask_embedding=(4, 16))
+    (line,) = run_on("fuse", tensors, "--hidden-dim", 8, "--json").lines
+    assert [feature["name"] for feature in line["features"]] == ["mask_embedding", "tokens"]
 
 
 @pytest.mark.parametrize("name", ["mask", "src_key_padding_mask", "is_pad", "a.mask", "padMask", "MASK", "mask2"])

@@ -29,7 +29,7 @@ _NUMPY = NumpyOps()
 
 def aggregate_multiscale(
     lstm_output: Sequence[Array] | Array,
-    mode: str | None = "auto",
+    mode: str | Sequence[str] | None = "auto",
     *,
     pad: bool = False,
     normalize: bool = False,
@@ -52,8 +52,10 @@ def aggregate_multiscale(
     kinds: Any = tuple(
         [(type(array), getattr(array, "shape", None), getattr(array, "dtype", None)) for array in arrays]
     )
+    mode = ",".join(mode) if isinstance(mode, (list, tuple)) else mode
     recipe, shape, ops, dtype, widen_to = _plan(kinds, mode, pad, normalize, normalize_each, skip, bidirectional)
     padded = skip or mask is not None or padding_mask is not None or lengths is not None or mask_stride != 1
+    zero_empty = zeroes_empty_rows(empty_rows)
     if recipe.rank == 2:
         if len(arrays) == 1 and not (normalize or normalize_each or padded):
             return arrays[0]
@@ -63,7 +65,7 @@ def aggregate_multiscale(
     scales = list(map(_NumpyScale if ops is _NUMPY else _Scale, arrays))
     if padded:
         given: dict[MaskKind, Any] = {"mask": mask, "padding-mask": padding_mask, "lengths": lengths}
-        _add_padding(scales, given, mask_stride, recipe, zeroes_empty_rows(empty_rows))
+        _add_padding(scales, given, mask_stride, recipe, zero_empty)
 
     if recipe.keeps_steps:
         span = slice(0, max([scale.length for scale in scales]))

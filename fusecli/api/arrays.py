@@ -6,6 +6,7 @@ import numpy as np
 
 from fusecli.errors import InputError, UsageError
 from fusecli.names import shape_text
+from fusecli.ops.padding import squeezed
 
 
 def to_host(values: Any, name: str, shape: tuple[int, ...], owner: str, hint: str = "") -> np.ndarray:
@@ -15,10 +16,11 @@ def to_host(values: Any, name: str, shape: tuple[int, ...], owner: str, hint: st
         values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
         values = values.numpy()
     values = np.asarray(values)
+    values = values.reshape(squeezed(values.shape, shape))
     if values.ndim != len(shape) or any(want not in (-1, have) for want, have in zip(shape, values.shape, strict=True)):
         raise InputError(
             f"{name} is {shape_text(values.shape)}, but {owner} needs {shape_text(shape).replace('-1', 'time')}",
-            hint or "A mask has its feature's shape without the last axis.",
+            hint or "A mask has its feature's shape without the last axis, and lengths have a number for each row.",
         )
     return values
 

@@ -21,7 +21,7 @@ from fusecli.names import listed
 from fusecli.ops import fusion
 from fusecli.ops.attention import Memory
 from fusecli.ops.fusion import Layers, Tokens
-from fusecli.ops.padding import empty_row_error, real_from_mask
+from fusecli.ops.padding import real_from_mask
 from fusecli.weights.maps import chain
 from fusecli.weights.model import DEFAULT_HEADS, HEAD_NAMES, Weights
 from fusecli.weights.storage import check_weights_name, load_weights, save_weights
@@ -104,9 +104,10 @@ class AttentionFusion(nn.Module):
 
         layers = self._layers(position)
         memory = fusion.remember(layers, list(enumerate(keys)), _OPS) if keys else Memory(None, None)
-        has_key = None if memory.real is None or (found := np.asarray(memory.real.any(1))).all() else found
-        if has_key is not None and not zeroes_empty_rows(empty_rows):
-            raise empty_row_error(has_key.argmin() // math.prod(self._query_shape[1:-2]), "key")
+        has_key, may_lack, frames = None, zeroes_empty_rows(empty_rows), math.prod(self._query_shape[1:-2])
+        if memory.real is not None:
+            key_names = names[:position] + names[position + 1 :]
+            has_key = fusion.check_keys(np.asarray(memory.real.any(1)), key_names, may_lack, lambda row: row // frames)
         fused = fusion.fuse(layers, query, partial(self._attend, memory, has_key), has_key, _OPS)
         return fused.reshape(*self._query_shape[:-1], self.hidden_dimension)
 

@@ -29,7 +29,7 @@ def merge(runner: Runner, jobs: Sequence[Job], progress: Callable[[Job, float], 
             for job, sources in zip(jobs, survey.sources, strict=True):
                 start, backend = time.perf_counter(), runner.backend()
                 with runner.planned(job) as plan:
-                    if _sources(job, plan, sources[0]["rows"][0]) != sources:
+                    if survey.describe(job, plan, sources[0]["rows"][0]) != sources:
                         raise FileError("changed while the batch was being merged", "Run it again.")
                     outcome = Outcome("planned", summary=summarize(plan))
                     if writer:
@@ -46,11 +46,6 @@ def merge(runner: Runner, jobs: Sequence[Job], progress: Callable[[Job, float], 
         yield from zip(jobs, outcomes, strict=True)
 
 
-def _sources(job: Job, plan: Plan, first_row: int) -> list[Record]:
-    rows = [first_row, first_row + plan.result.shape[0]]
-    return [source | {"rows": rows} for source in describe_sources(job, plan.catalog)]
-
-
 class _Survey:
     def __init__(self, runner: Runner) -> None:
         self.rows, self.flops, self.nbytes = 0, 0.0, 0
@@ -59,6 +54,13 @@ class _Survey:
         self.sources: list[list[Record]] = []
         self.protected = set(runner.protected)
         self._first, self._form = "", ""
+
+    def describe(self, job: Job, plan: Plan, first_row: int) -> list[Record]:
+        """A job's sources with their rows, and with their features if those are read otherwise than the first job's."""
+        extra: Record = {"rows": [first_row, first_row + plan.result.shape[0]]}
+        if (features := plan.record()["options"]["features"]) != self.record["options"]["features"]:
+            extra["features"] = features
+        return [source | extra for source in describe_sources(job, plan.catalog)]
 
     def add(self, job: Job, plan: Plan) -> None:
         if not self.tensors:
@@ -71,7 +73,7 @@ class _Survey:
             )
         if plan.details.get("uneven_steps"):
             self.record["uneven_steps"] = True
-        self.sources.append(_sources(job, plan, self.rows))
+        self.sources.append(self.describe(job, plan, self.rows))
         self.protected |= plan.catalog.file_ids()
         self.rows += plan.result.shape[0]
         self.flops += plan.flops

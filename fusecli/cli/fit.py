@@ -4,7 +4,7 @@ import time
 from contextlib import ExitStack
 from typing import Annotated
 
-from fusecli.backends.choice import Placement, Work
+from fusecli.backends.choice import Placement
 from fusecli.batch.discovery import find_inputs
 from fusecli.cli.command import Group
 from fusecli.cli.options import Device, Force, Inputs, Report, Tensors, Threads, option
@@ -13,18 +13,15 @@ from fusecli.cli.report import seconds_text
 from fusecli.cli.weight_options import HIDDEN_DIM, SEED, Architecture, Design
 from fusecli.cli.weights_report import show_weights
 from fusecli.engine.job import Job
-from fusecli.errors import DeviceError, UsageError
+from fusecli.errors import UsageError
 from fusecli.names import counted
 from fusecli.stopping import in_any_case
 from fusecli.training.examples import Examples
 from fusecli.training.settings import Settings
 from fusecli.weights.storage import check_weights_name, check_weights_target, save_weights
-from fusecli.weights.strategy import Strategy, cost
 
 EXAMPLE = "fusecli fit features.safetensors --target labels --hidden-dim 64 -o fusion.weights.safetensors"
 _PANEL = "Training"
-# A training step is three passes' worth of products, and torch runs small batches at half of BLAS's rate.
-_TRAINING_COST = 6
 
 
 def _settings(
@@ -78,29 +75,16 @@ def command(
         settings.validation_rows(len(examples.targets))
         check_weights_target(path, None, force, examples.files)
 
-        import torch
+        from fusecli.training.loop import Score
+        from fusecli.training.placement import train
 
-        from fusecli.backends.torch_backend import device_errors, start_device
-        from fusecli.training.loop import Score, Trainer
-
-        torch.set_num_threads(threads)
-        sizes, epochs = examples.sizes(settings.seed), min(settings.epochs, settings.patience)
-        flops = 2 * _TRAINING_COST * epochs * cost(Strategy((False,) * len(sizes.widths)), sizes)
-        steps = epochs * len(examples.targets) // settings.batch_size
-        *hopes, last_resort = (name for _, name in placement.candidates(Work(flops, 0, steps), threads))
         bar = Bar(settings.epochs, not reporting.quiet, in_bytes=False)
 
         def progress(done: float, best: Score | None) -> None:
             bar.update(done, f"epoch {int(done) + 1}" + (f", best score {best.score:.3f}" if best else ""))
 
-        for name in (*hopes, last_resort):
-            try:
-                with in_any_case(bar.clear), device_errors(where := start_device(name)):
-                    trained = Trainer(examples, settings, where).fit(progress)
-                break
-            except DeviceError:
-                if name == last_resort:
-                    raise
+        with in_any_case(bar.clear):
+            trained = train(examples, settings, placement, threads, progress)
     save_weights(trained.weights, path)
 
     best, seconds, classes = trained.best, time.perf_counter() - start, trained.weights.task == "classification"
@@ -115,13 +99,13 @@ def command(
     lines = [
         f"trained on {counted(len(examples.targets) - trained.validation_rows, 'row')} for "
         f"{counted(trained.epochs, 'epoch')} "
-        f"on {where}, in {seconds_text(seconds)}",
+        f"on {trained.device}, in {seconds_text(seconds)}",
         f"validation {score} {best.loss:.3g} (epoch {best.epoch}, {counted(trained.validation_rows, 'row')})",
     ]
     show_weights(
         trained.weights,
         path,
         reporting,
-        facts | {"validation": validation, "device": str(where), "seconds": seconds},
+        facts | {"validation": validation, "device": trained.device, "seconds": seconds},
         lines,
     )

@@ -61,7 +61,7 @@ def command(
         run = prepare_run(fusion, found, options, weight_files)
         _check_apart(side_files := [path for path in (save_to, plot) if path], run.all_jobs)
         # A batch's first file settles the widths of seeded weights, and whether a GPU would pay.
-        unsettled = len(run.all_jobs) > 1 and (fusion.seed or has_gpu_driver())
+        unsettled = len(run.all_jobs) > 1 and (fusion.new or has_gpu_driver())
         plan = run.look_ahead() if side_files or unsettled else None
         if isinstance(plan, FusionPlan):
             run.runner.operation = replace(fusion, weights=plan.base_weights)
@@ -78,7 +78,7 @@ def command(
                 save_weights(plan.weights, save_to)
             if plot:
                 heat_map.draw(plot, plan, narrator.example[1].findings)
-            for path in () if any(options.reporting) else side_files:
+            for path in side_files if options.reporting.for_people else ():
                 Printer(options.path == "-").line(("wrote ", "green"), (path, "bold"))
         return status
 

@@ -110,6 +110,10 @@ class Reporting(NamedTuple):
     json: bool
     quiet: bool
 
+    @property
+    def for_people(self) -> bool:
+        return not (self.json or self.quiet)
+
 
 def _reporting(
     as_json: Annotated[bool, option("Report", "--json", help="Print a line of JSON for each job instead.")] = False,

@@ -58,7 +58,7 @@ def show_summary(to: Printer, summary: Summary, source: str, shares: Mapping[str
                 for i, ((name, share), bar) in enumerate(zip(shares.items(), bars, strict=True))
             ]
         )
-    notes = [f"left out: {listed(summary.left_out, _MOST_LEFT_OUT)}"] * bool(summary.left_out) + summary.notes
+    notes = [f"left out: {listed(summary.left_out, _MOST_LEFT_OUT)}"] * bool(summary.left_out) + [*summary.notes]
     for note in notes:
         to.line((f"  {note}", "yellow" if note.endswith("untrained") or note.startswith("--") else "dim"), wrap=True)
     if notes or shares:

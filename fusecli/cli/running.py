@@ -28,7 +28,7 @@ def prepare_run(operation: Operation, found: Found, options: RunOptions, protect
 
 class Narrator:
     def __init__(self, run: Run, options: RunOptions, batch: bool) -> None:
-        self._run, self._options, self._batch = run, options, batch
+        self._run, self._options, self._batch = run, options, batch or not run.jobs
         self._to_stderr = options.path == "-"
         self._bar = Bar(sum(run.sizes[job] for job in run.jobs), not options.reporting.quiet)
         self._started = time.perf_counter()
@@ -45,7 +45,7 @@ class Narrator:
             self._run.execute(self)
         if self._batch:
             self._close_batch()
-        elif self.example and not any(self._options.reporting):
+        elif self.example and self._options.reporting.for_people:
             show_job(Printer(self._to_stderr), *self.example)
         return int(bool(self._errors))
 
@@ -81,7 +81,7 @@ class Narrator:
             self.advanced(None, 0)
 
     def _close_batch(self) -> None:
-        to = None if any(self._options.reporting) else Printer(self._to_stderr)
+        to = Printer(self._to_stderr) if self._options.reporting.for_people else None
         if to and self.example and (summary := self.example[1].summary):
             show_summary(to, summary, f"as in {self.example[0].label}")
         for error in self._errors:

@@ -9,7 +9,7 @@ from fusecli.engine.pairing import with_heads
 from fusecli.errors import InputError, UsageError, naming
 from fusecli.files.overwrite import FileId
 from fusecli.ops.fusion import check_heads
-from fusecli.weights.model import DEFAULT_HEADS, Seed, Weights
+from fusecli.weights.model import DEFAULT_HEADS, NewWeights, Weights
 from fusecli.weights.storage import load_weights
 
 
@@ -21,9 +21,9 @@ class Architecture(NamedTuple):
     residual: bool | None
     norm: bool | None
 
-    def seeded(self, hidden: int, seed: int | None) -> Seed:
+    def seeded(self, hidden: int, seed: int | None) -> NewWeights:
         check_heads(hidden, self.heads or DEFAULT_HEADS, UsageError)
-        return Seed(hidden, self.heads or DEFAULT_HEADS, self.norm is not False, seed or 0)
+        return NewWeights(hidden, self.heads or DEFAULT_HEADS, self.norm is not False, seed or 0)
 
     def load(self, path: str, prefix: str | None) -> tuple[Weights, set[FileId]]:
         weights, files = load_weights(path, prefix)

@@ -13,9 +13,9 @@ from fusecli.engine.plan import Operation, Plan
 from fusecli.engine.selection import MODEL_OUTPUTS
 from fusecli.errors import FusecliError
 from fusecli.ops.recipe import MODES, Recipe
-from fusecli.weights.model import Seed, Weights
+from fusecli.weights.model import NewWeights, Weights
 
-_TRIAL_HIDDEN = 64
+_SUGGESTED_HIDDEN = 64
 
 
 class Reading(NamedTuple):
@@ -48,10 +48,10 @@ class Advice(NamedTuple):
 
 def advise(catalog: Catalog, beside: Weights | None) -> Advice:
     """`beside` are the weights that lie beside the file."""
-    untrained = Fusion(None, Seed(_TRIAL_HIDDEN))
+    untrained = Fusion(None, NewWeights(hidden=1, heads=1))  # any width fits the same files, and this one costs nothing
     operations: list[tuple[str, list[str], Operation]] = [("fuse", [], Fusion(beside))] if beside else []
     operations += [("aggregate", ["--mode", mode], Aggregation(Recipe((mode,)))) for mode in ("average", "none")]
-    operations += [("fuse", ["--hidden-dim", str(_TRIAL_HIDDEN)], untrained)]
+    operations += [("fuse", ["--hidden-dim", str(_SUGGESTED_HIDDEN)], untrained)]
     for command, flags, operation in operations:
         for readings in _readings(catalog):
             if fitting := [one for one in readings if isinstance(_try(operation, catalog, one.selection), Plan)]:

@@ -1,8 +1,8 @@
 """The tensors of one job, under the names that flags may use for them."""
 
+import fnmatch
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from fusecli.errors import InputError, concerning
@@ -77,14 +77,12 @@ class Catalog:
         return InputError(f"{asker} names {name}, but the tensors are {listed(names)}", suggestion(name, names))
 
     def globbed(self, pattern: str) -> list[Entry]:
-        by_address = {
-            entry for name, entries in self._by_address.items() if fnmatchcase(name, pattern) for entry in entries
-        }
-        return [
-            entry
-            for entry in self.entries
-            if fnmatchcase(entry.own_name, pattern) or ("/" in pattern and entry in by_address)
-        ]
+        if "/" not in pattern:
+            found = {entry for name in fnmatch.filter(self._sharing, pattern) for entry in self._sharing[name]}
+        else:
+            names = fnmatch.filter([*self._sharing, *self._by_address], pattern)
+            found = {entry for name in names for entry in self.named(name)}
+        return sorted(found, key=lambda entry: natural_key(entry.name))
 
     def split(self, texts: Iterable[str]) -> list[str]:
         """The names in comma-separated lists. A name with a comma in it wins over splitting."""

@@ -56,6 +56,10 @@ class Feature(NamedTuple):
         stored = self.entry.tensor.shape
         return (stored[0], *stored[2:]) if self.layout == "channels-first" else stored[:-1]
 
+    @property
+    def lengths_shape(self) -> tuple[int, ...]:
+        return self.mask_shape[:2] if self.view.frames else self.shape[:1]
+
     def real(self, rows: slice, steps: slice) -> Mask:
         masks = [mask.real(rows, steps, self.view.steps) for mask in self.masks]
         if not masks:

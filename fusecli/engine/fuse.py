@@ -1,30 +1,34 @@
 """Planning `fuse`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from fusecli.backends.base import Backend
 from fusecli.dtypes import BOOL, F64
 from fusecli.engine.catalog import Catalog
+from fusecli.engine.feature import Feature
 from fusecli.engine.fuse_blocks import FusionBlocks
+from fusecli.engine.fuse_tiling import choose_tiling
+from fusecli.engine.kept import check_kept, choose_kept
 from fusecli.engine.masks import attach_masks
 from fusecli.engine.options import OutputOptions, Selection
-from fusecli.engine.pairing import check_reading, features_for, query_among
-from fusecli.engine.plan import Plan, Schedule, natural_dtype
-from fusecli.engine.selection import check_kept, choose_kept
+from fusecli.engine.pairing import features_for, query_among
+from fusecli.engine.plan import OUTPUT_MASK, Plan, Schedule, natural_dtype
+from fusecli.engine.reading import check_reading
 from fusecli.files.writer import TensorSpec
 from fusecli.ops.fusion import Layers, check_widths
-from fusecli.weights.model import HEAD_OUTPUTS, Seed, Weights
+from fusecli.weights.model import HEAD_OUTPUTS, NewWeights, Weights
 from fusecli.weights.prepare import prepare
 from fusecli.weights.strategy import Sizes, cheapest
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """Either `seed` is None, or `weights` are those it gave for the first file of a batch, if any yet."""
+    """With `new`, `weights` are those made for the first file of a batch, or None until then."""
 
     weights: Weights | None
-    seed: Seed | None = None
+    new: NewWeights | None = None
     source: str = ""  # where the weights come from, for the report
     query: str | None = None
     residual: bool | None = None
@@ -35,44 +39,18 @@ class Fusion:
 
     def plan(self, catalog: Catalog, selection: Selection, output: OutputOptions) -> "FusionPlan":
         kept = choose_kept(catalog, selection.keep)
-        features = features_for(None if self.seed else self.weights, catalog, selection, kept)
+        features = features_for(None if self.new else self.weights, catalog, selection, kept)
         names, widths = tuple(feature.name for feature in features), [feature.view.units for feature in features]
-        weights = self.weights or (self.seed and self.seed.weights(widths))
+        weights = self.weights or (self.new and self.new.make(widths))
         assert weights
         check_widths(names, widths, weights.widths)
         position = query_among(self.query, features, catalog, weights.query)
         check_kept(kept, features[0].shape[0])
         features = attach_masks(features, catalog, selection, one_clock=False)
-        check_reading(weights, features, catalog, selection)
+        check_reading(weights.reading or (), features, catalog, selection)
         residual = weights.residual if self.residual is None else self.residual
         query, keys = features[position], features[:position] + features[position + 1 :]
-        key_tokens = sum(key.view.steps for key in keys)
 
-        dtype, lead = output.dtype or natural_dtype(features), query.shape[:-1]
-        axes = {1: ("batch",), 2: ("batch", "tokens"), 3: ("batch", "time", "tokens")}[len(lead)]
-        computed = [TensorSpec(output.name or self.result_name, dtype, (*lead, weights.hidden), (*axes, "hidden"))]
-        if query.masks:
-            computed.append(TensorSpec("attention_mask", BOOL, lead, axes))
-        if self.attention:
-            shape = (*lead, key_tokens) if len(lead) > 1 else (*lead, 1, key_tokens)
-            computed.append(TensorSpec("attention", dtype, shape, (*(axes[:-1] or axes), "queries", "keys")))
-        if weights.task:
-            bias = weights.tensors["head.bias"]
-            outputs, dtype = (
-                () if weights.scalar_head else bias.shape,
-                output.dtype or (F64 if bias.itemsize == 8 else dtype),
-            )
-            computed.append(TensorSpec(HEAD_OUTPUTS[weights.task], dtype, (lead[0], *outputs), ("batch", "outputs")))
-
-        notes = [f"weights: {self.source}" + (", untrained" if weights.untrained else "")]
-        if not self.seed and weights.query not in (None, position):
-            notes.append(f"--query {query.name} overrides the recorded query, {names[weights.query or 0]}")
-        if not self.seed and weights.features and residual != weights.residual:
-            notes.append(f"--{'' if residual else 'no-'}residual overrides what the weights record")
-        if key_tokens < 2:
-            notes.append(
-                "with one key token, attention is constant" if keys else "with one feature, there is no attention"
-            )
         options = {"query": query.name, "heads": weights.heads, "hidden_dim": weights.hidden, "norm": weights.norm}
         details = {
             "operation": "fuse",
@@ -91,11 +69,11 @@ class Fusion:
             kept=kept,
             selection=selection,
             output=output,
-            computed=computed,
+            computed=self._outputs(features, query, weights, output),
             title=f"fuse: {replace(weights, residual=residual).description}",
             roles=["query" if feature is query else "key" for feature in features],
             axis_names=("tokens", "width"),
-            notes=notes,
+            notes=self._notes(weights, names, position, sizes),
             details=details,
             flops=2 * cheapest(sizes)[1],
             fusion=self,
@@ -103,6 +81,37 @@ class Fusion:
             query=position,
             sizes=sizes,
         )
+
+    def _outputs(
+        self, features: Sequence[Feature], query: Feature, weights: Weights, output: OutputOptions
+    ) -> list[TensorSpec]:
+        dtype, lead = output.dtype or natural_dtype(features), query.shape[:-1]
+        axes = {1: ("batch",), 2: ("batch", "tokens"), 3: ("batch", "time", "tokens")}[len(lead)]
+        specs = [TensorSpec(output.name or self.result_name, dtype, (*lead, weights.hidden), (*axes, "hidden"))]
+        if query.masks:
+            specs.append(TensorSpec(OUTPUT_MASK, BOOL, lead, axes))
+        if self.attention:
+            keys = sum(feature.view.steps for feature in features if feature is not query)
+            shape = (*lead, keys) if len(lead) > 1 else (*lead, 1, keys)
+            specs.append(TensorSpec("attention", dtype, shape, (*(axes[:-1] or axes), "queries", "keys")))
+        if weights.task:
+            bias = weights.tensors["head.bias"]
+            shape = lead[:1] if weights.scalar_head else (lead[0], len(bias))
+            head_dtype = F64 if bias.itemsize == 8 and not output.dtype else dtype
+            specs.append(TensorSpec(HEAD_OUTPUTS[weights.task], head_dtype, shape, ("batch", "outputs")))
+        return specs
+
+    def _notes(self, weights: Weights, names: Sequence[str], query: int, sizes: Sizes) -> list[str]:
+        notes = [f"weights: {self.source}" + (", untrained" if weights.untrained else "")]
+        if weights.features and query != weights.query:
+            notes.append(f"--query {names[query]} overrides the recorded query, {names[weights.query or 0]}")
+        if weights.features and sizes.residual != weights.residual:
+            notes.append(f"--{'' if sizes.residual else 'no-'}residual overrides what the weights record")
+        if len(names) == 1:
+            notes.append("with one feature, there is no attention")
+        elif sum(sizes.tokens[1:]) == 1:
+            notes.append("with one key token, attention is constant")
+        return notes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +133,5 @@ class FusionPlan(Plan):
         if key not in prepared:
             with backend.lane() as ops:
                 prepared[key] = prepare(self.weights, self.query, strategy, ops, self.arithmetic)
-        blocks = FusionBlocks(
-            self, self.weights, self.sizes, strategy, prepared[key], backend.budget, self.fusion.heat_map
-        )
-        return blocks.schedule()
+        tiling = choose_tiling(self.sizes, strategy, backend.budget, self.fusion.attention or self.fusion.heat_map)
+        return FusionBlocks(self, self.weights, self.sizes, prepared[key], tiling, self.fusion.heat_map).schedule()

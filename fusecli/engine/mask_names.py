@@ -1,9 +1,11 @@
 """Recognising masks by their names and shapes."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 
 from fusecli.engine.catalog import Catalog, Entry
+from fusecli.engine.feature import Feature
 from fusecli.engine.options import Selection
 from fusecli.ops.padding import MaskKind
 
@@ -13,18 +15,16 @@ _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _MASK_WORDS = {"mask", "masks", "pad", "padding"}
 
 
-def has_automatic_name(entry: Entry) -> bool:
-    return entry.own_name in AUTOMATIC or entry.own_name.endswith(_AUTOMATIC_ENDS)
-
-
-def piece_of_automatic(entry: Entry) -> str | None:
-    """For lengths.0 and the like, from a list in a .pt file: the list's name."""
-    whole, _, index = entry.own_name.rpartition(".")
-    return whole if index.isdigit() and has_automatic_name(entry._replace(own_name=whole)) else None
+def has_automatic_name(name: str) -> bool:
+    return name in AUTOMATIC or name.endswith(_AUTOMATIC_ENDS)
 
 
 def has_mask_word(entry: Entry) -> bool:
     return any(word.lower() in _MASK_WORDS for word in _WORDS.findall(entry.own_name))
+
+
+def last_word(entry: Entry) -> str:
+    return "".join(_WORDS.findall(entry.own_name)[-1:]).lower()
 
 
 def outline(shape: Iterable[int]) -> tuple[int, ...]:
@@ -32,30 +32,24 @@ def outline(shape: Iterable[int]) -> tuple[int, ...]:
     return tuple(sorted(length for length in shape if length != 1))
 
 
-def mask_shapes(entry: Entry, shape: Sequence[int], plain: Sequence[int]) -> list[Sequence[int]]:
-    """The shapes in which `entry` could mask a feature of `shape`, whose ordinary masks are `plain`."""
-    if _WORDS.findall(entry.own_name)[-1].lower() in _MASK_WORDS and len(shape) > 2:
-        return [plain, shape[:-1], shape, (*shape[:-1], shape[-2])]  # also for each unit, or each pair of steps
-    return [plain, shape[:-1]]
+class MaskShapes:
+    """Finds the features that a tensor could be a mask of, by its shape."""
 
+    def __init__(self, features: Iterable[Feature]) -> None:
+        self._by_step: dict[tuple[int, ...], list[Feature]] = defaultdict(list)
+        self._finer: dict[tuple[int, ...], list[Feature]] = defaultdict(list)  # for each unit, or each pair of steps
+        for feature in features:
+            for shape in {outline(feature.mask_shape), outline(feature.shape[:-1])}:
+                self._by_step[shape].append(feature)
+            if len(feature.shape) > 2 and last_word(feature.entry) not in _MASK_WORDS:
+                for shape in {outline(feature.entry.tensor.shape), outline((*feature.shape[:-1], feature.shape[-2]))}:
+                    self._finer[shape].append(feature)
 
-def looks_like_mask(entry: Entry, others: Sequence[Entry]) -> bool:
-    if has_automatic_name(entry):
-        return True
-    if not has_mask_word(entry):
-        return False
-    shapes = (other.tensor.shape for other in others if other is not entry)
-    possible = (mask for shape in shapes for mask in mask_shapes(entry, shape, shape[:1] + shape[2:]))
-    return outline(entry.tensor.shape) in map(outline, possible)
-
-
-def owner(entry: Entry, catalog: Catalog) -> Entry | None:
-    """The tensor that `entry` is named after, as text_pad_mask is after text."""
-    for separator in reversed(list(re.finditer(r"[_.]", entry.own_name))):
-        found = catalog.beside(entry.origin, entry.own_name[: separator.start()])
-        if found and found.tensor.dtype.kind == "float":
-            return found
-    return None
+    def fitting(self, entry: Entry) -> list[Feature]:
+        """The finer shapes are also those of features, so they count only for a name that ends like a mask's."""
+        shape = outline(entry.tensor.shape)
+        found = self._by_step.get(shape) or (last_word(entry) in _MASK_WORDS and self._finer.get(shape)) or []
+        return [feature for feature in found if feature.entry is not entry]
 
 
 def named_masks(catalog: Catalog, selection: Selection) -> list[tuple[Entry | None, Entry, MaskKind]]:

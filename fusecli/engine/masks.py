@@ -3,21 +3,14 @@
 from collections.abc import Sequence
 
 from fusecli.engine.catalog import Catalog, Entry
-from fusecli.engine.feature import BoundMask, Feature
-from fusecli.engine.mask_names import (
-    AUTOMATIC,
-    has_mask_word,
-    mask_shapes,
-    named_masks,
-    outline,
-    owner,
-    piece_of_automatic,
-)
+from fusecli.engine.feature import BoundMask, Feature, lay_out
+from fusecli.engine.mask_names import AUTOMATIC, named_masks
 from fusecli.engine.options import Selection
 from fusecli.engine.selection import per_feature
+from fusecli.engine.unknown_masks import refuse_unknown_masks
 from fusecli.errors import InputError
 from fusecli.names import listed, shape_text
-from fusecli.ops.padding import MaskKind, check_one_clock
+from fusecli.ops.padding import MaskKind, check_one_clock, squeezed
 
 
 def attach_masks(features: list[Feature], catalog: Catalog, selection: Selection, one_clock: bool) -> list[Feature]:
@@ -26,11 +19,12 @@ def attach_masks(features: list[Feature], catalog: Catalog, selection: Selection
         return features
     choice = _Choice(features, catalog, selection, one_clock)
     choice.add_named()
-    unspoken_for = choice.uncovered()
+    settled = {name for name, masks in choice.masks.items() if masks}
     choice.add_automatic()
-    choice.refuse_unknown(unspoken_for)
+    masked = [feature._replace(masks=tuple(choice.masks[feature.name])) for feature in features]
+    refuse_unknown_masks(catalog, masked, settled, choice.accounted_for)
     choice.refuse_idle_strides()
-    return [feature._replace(masks=tuple(choice.masks[feature.name])) for feature in features]
+    return masked
 
 
 class _Choice:
@@ -41,7 +35,7 @@ class _Choice:
         self._features, self._catalog, self._selection, self._one_clock = features, catalog, selection, one_clock
         self._strides = per_feature(selection.strides, catalog, "--mask-stride")
         self._named = named_masks(catalog, selection)
-        self._considered = {entry for _, entry, _ in self._named} | {feature.entry for feature in features}
+        self.accounted_for = {entry for _, entry, _ in self._named} | {feature.entry for feature in features}
 
     def uncovered(self) -> list[Feature]:
         return [feature for feature in self._features if not self.masks[feature.name]]
@@ -67,7 +61,7 @@ class _Choice:
             for name, kind in AUTOMATIC.items():
                 for separator in "_.":
                     if entry := self._automatic(feature.entry.origin, feature.entry.own_name + separator + name):
-                        self._considered.add(entry)
+                        self.accounted_for.add(entry)
                         if feature.name in uncovered:
                             self._add(feature, entry, kind)
         remaining = self.uncovered()
@@ -82,14 +76,23 @@ class _Choice:
         return entry if entry and self._catalog.may_be_mask(entry) else None
 
     def _share_automatic(self, entry: Entry, kind: MaskKind, uncovered: list[Feature], family: list[Feature]) -> None:
-        self._considered.add(entry)
+        self.accounted_for.add(entry)
         fitting = [feature for feature in uncovered if self._bind(feature, entry, kind)]
         meanings = {meaning for _, named, meaning in self._named if named == entry}
         if meanings:  # a flag has said whose it is; other scales of the same shape share it, with the same meaning
             for feature in fitting if self._one_clock else []:
                 self._add(feature, entry, min(meanings))
         elif fitting or any(len(feature.shape) > 2 for feature in uncovered):  # pooled features have no steps to mask
-            self._share(entry, kind, uncovered, family)
+            self._share(entry, kind, uncovered, [*family, *self._passed_over(family)] if self._one_clock else family)
+
+    def _passed_over(self, family: list[Feature]) -> list[Feature]:
+        """The input's other scales, whose steps its lengths may be counting."""
+        like = family[0]
+        others = (e for e in self._catalog.entries if e.origin == like.entry.origin and e not in self.accounted_for)
+        scales = (
+            lay_out(e, like.layout) for e in others if e.tensor.dtype.kind == "float" and len(e.tensor.shape) == 3
+        )
+        return [scale for scale in scales if scale.shape[0] == like.shape[0]]
 
     def _share(self, entry: Entry, kind: MaskKind, uncovered: list[Feature], family: list[Feature]) -> None:
         if self._one_clock:
@@ -127,45 +130,7 @@ class _Choice:
                 f"{entry.name} is of type {entry.tensor.dtype.name}, which can't be read as padding",
                 "Save it as a tensor of numbers, or use --no-mask.",
             )
-        stride, view = self._stride(feature), feature.view._replace(tensor=entry.tensor, units=1)
-        if kind == "lengths":
-            fits = len(feature.shape) > 2 and _squeezed(entry.tensor.shape, _lengths_shape(feature)) == _lengths_shape(
-                feature
-            )
-            return BoundMask(entry, kind, view._replace(steps=1), stride) if fits else None
-        wanted = feature.mask_shape
-        if feature.layout.startswith("channels") and len(entry.tensor.shape) == 2:
-            wanted = feature.shape[:2]  # positions that are flattened already
-        shape = _squeezed(entry.tensor.shape, wanted)
-        if stride > 1 and len(shape) == len(wanted) == len(feature.shape) - 1 > 1:
-            axis = 0 if feature.layout == "time-first" and not view.frames else len(shape) - 1
-            view = view._replace(steps=shape[axis])
-            shape = (*shape[:axis], -(-shape[axis] // stride), *shape[axis + 1 :])
-        elif stride > 1:
-            return None
-        return BoundMask(entry, kind, view, stride) if shape == wanted else None
-
-    def refuse_unknown(self, unspoken_for: list[Feature]) -> None:
-        """Libraries disagree on what True means, so a mask that wasn't asked for is neither used nor ignored."""
-        for entry in self._catalog.entries:
-            if unspoken_for and (whole := piece_of_automatic(entry)) and entry not in self._considered:
-                raise InputError(
-                    f"{whole} is saved as a list of pieces ({entry.name} and so on), which can't be read as padding",
-                    "Save it as one tensor; for a list with a mask for each scale, give --mask FEATURE=NAME; "
-                    "or use --no-mask.",
-                )
-            is_lengths = entry.own_name.rpartition(".")[2] == "lengths"
-            if entry in self._considered or not (
-                self._catalog.may_be_mask(entry) and (is_lengths or has_mask_word(entry))
-            ):
-                continue
-            named_after = owner(entry, self._catalog)
-            for feature in unspoken_for:
-                wanted = (
-                    [_lengths_shape(feature)] if is_lengths else mask_shapes(entry, feature.shape, feature.mask_shape)
-                )
-                if named_after in (None, feature.entry) and outline(entry.tensor.shape) in map(outline, wanted):
-                    raise _unknown_meaning(entry, feature, is_lengths)
+        return (_bind_lengths if kind == "lengths" else _bind_mask)(feature, entry, kind, self._stride(feature))
 
     def refuse_idle_strides(self) -> None:
         for target, stride in self._selection.strides:
@@ -177,28 +142,36 @@ class _Choice:
                 )
 
 
-def _lengths_shape(feature: Feature) -> tuple[int, ...]:
-    return feature.mask_shape[:2] if feature.view.frames else feature.shape[:1]
+def _bind_lengths(feature: Feature, entry: Entry, kind: MaskKind, stride: int) -> BoundMask | None:
+    if len(feature.shape) < 3 or squeezed(entry.tensor.shape, feature.lengths_shape) != feature.lengths_shape:
+        return None
+    return BoundMask(entry, kind, feature.view._replace(tensor=entry.tensor, steps=1, units=1), stride)
 
 
-def _squeezed(shape: Sequence[int], wanted: Sequence[int]) -> tuple[int, ...]:
-    """`shape` without axes of 1 that were added for broadcasting, as in (batch, 1, 1, time)."""
-    axes = list(shape)
-    while len(axes) > len(wanted) and 1 in axes[1:]:
-        del axes[len(axes) - 1 - axes[::-1].index(1)]
-    return tuple(axes)
+def _bind_mask(feature: Feature, entry: Entry, kind: MaskKind, stride: int) -> BoundMask | None:
+    view, wanted = feature.view._replace(tensor=entry.tensor, units=1), feature.mask_shape
+    if feature.layout.startswith("channels") and len(entry.tensor.shape) == 2:
+        wanted = feature.shape[:2]  # positions that are flattened already
+    shape = squeezed(entry.tensor.shape, wanted)
+    if stride > 1:
+        if not len(shape) == len(wanted) == len(feature.shape) - 1 > 1:  # a stride needs one axis of steps
+            return None
+        axis = 0 if feature.layout == "time-first" and not view.frames else len(shape) - 1
+        view = view._replace(steps=shape[axis])
+        shape = (*shape[:axis], -(-shape[axis] // stride), *shape[axis + 1 :])
+    return BoundMask(entry, kind, view, stride) if shape == wanted else None
 
 
 def _misfit(entry: Entry, kind: MaskKind, features: Sequence[Feature]) -> InputError:
     needs = listed(
-        f"{feature.name} needs {shape_text(_lengths_shape(feature) if kind == 'lengths' else feature.mask_shape)}"
+        f"{feature.name} needs {shape_text(feature.lengths_shape if kind == 'lengths' else feature.mask_shape)}"
         if len(feature.shape) > 2 or kind != "lengths"
         else f"{feature.name} has no steps"
         for feature in features
     )
     name, shape = features[0].name, entry.tensor.shape
     hint = f"If it is for x and {name} is x[:, ::N], add --mask-stride {name}=N."
-    if kind != "lengths" and len(features[0].shape) > 2 and shape == _lengths_shape(features[0]):
+    if kind != "lengths" and len(features[0].shape) > 2 and shape == features[0].lengths_shape:
         hint = f"If it counts each row's steps, give it as --lengths {entry.name}."
     elif kind == "lengths" and shape == features[0].mask_shape:
         hint = f"If it marks each step, give it as --mask {entry.name} or --padding-mask {entry.name}."
@@ -207,13 +180,4 @@ def _misfit(entry: Entry, kind: MaskKind, features: Sequence[Feature]) -> InputE
     return InputError(
         f"the {'lengths' if kind == 'lengths' else 'mask'} {entry.name} is {shape_text(shape)}, but {needs}",
         f"{hint} Otherwise say whose it is with --{kind} FEATURE={entry.name}, or use --no-mask.",
-    )
-
-
-def _unknown_meaning(entry: Entry, feature: Feature, is_lengths: bool) -> InputError:
-    how = f"--mask {entry.name} if nonzero is real, --padding-mask {entry.name} if nonzero is padding"
-    how += ", --mask OTHER if another tensor marks the padding"
-    return InputError(
-        f"{entry.name} {shape_text(entry.tensor.shape)} may mark padding in {feature.name}, and its meaning is unknown",
-        f"Give {f'--lengths {entry.name}' if is_lengths else how}, or --no-mask if there is no padding.",
     )

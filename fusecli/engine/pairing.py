@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from fusecli.engine.catalog import Catalog, suggestion
 from fusecli.engine.feature import Feature
+from fusecli.engine.kept import Kept
 from fusecli.engine.options import Selection
-from fusecli.engine.selection import Kept, choose_features
+from fusecli.engine.selection import choose_features
 from fusecli.errors import InputError
 from fusecli.names import listed
-from fusecli.ops.fusion import check_heads, check_shapes, check_widths
+from fusecli.ops.fusion import ORDER_HINT, check_heads, check_shapes
 from fusecli.weights.model import Weights
 
 RANKS = (2, 3, 4)
@@ -42,8 +42,6 @@ def features_for(
         check_positions(
             weights, names, [[entry.name for entry in catalog.named(name)] for name in weights.features or ()]
         )
-    if weights:
-        check_widths(names, [feature.view.units for feature in features], weights.widths)
     return features
 
 
@@ -55,7 +53,7 @@ def _order_by_width(features: Sequence[Feature], widths: Sequence[int]) -> list[
     verdict = "admit several orders" if all(matches) and len(features) >= len(widths) else "don't match"
     raise InputError(
         f"the weights take features of widths {listed(widths)}, and those of {present} {verdict}",
-        "Give --features in the order that the model was trained with; check --layout if a width is another axis.",
+        ORDER_HINT,
     )
 
 
@@ -104,30 +102,3 @@ def query_among(query: str | None, features: Sequence[Feature], catalog: Catalog
     """Like `query_position`, for a query that may go by another of its names."""
     aliases = [feature.name for feature in features if query is not None and feature.entry in catalog.named(query)]
     return query_position(aliases[0] if len(aliases) == 1 else query, [feature.name for feature in features], recorded)
-
-
-def describe_reading(features: Sequence[Feature]) -> dict[str, Any]:
-    """The settings by which weights remember how their training files were read."""
-    layouts = [f"--layout {feature.name}={feature.layout}" for feature in features if feature.layout != "batch-first"]
-    masks = {
-        mask.entry.name: f"--{mask.kind} {feature.name}={mask.entry.name}"
-        for feature in features
-        for mask in feature.masks
-    }
-    return {"layout_flags": " ".join(layouts) or None, "mask_flags": masks or None}
-
-
-def check_reading(weights: Weights, features: Sequence[Feature], catalog: Catalog, selection: Selection) -> None:
-    """This file may be stored otherwise than the training files, so their flags are asked for and not assumed."""
-    if weights.layout_flags and not selection.layouts:
-        raise InputError(
-            f"the weights were trained on files read with {weights.layout_flags}",
-            "Give the same if this file is stored like them, and otherwise --layout batch-first.",
-        )
-    used = {mask.entry for feature in features for mask in feature.masks}
-    for name, flag in (weights.mask_flags or {}).items():
-        if not (selection.masks or selection.no_mask) and set(catalog.named(name)) - used:
-            raise InputError(
-                f"the weights were trained with {flag}, and this file holds {name} too",
-                "Give the same flag, or --no-mask if there is no padding.",
-            )

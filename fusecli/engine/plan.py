@@ -10,11 +10,15 @@ from fusecli.backends.base import Backend
 from fusecli.dtypes import F32, F64, DType
 from fusecli.engine.catalog import Catalog
 from fusecli.engine.feature import Feature
+from fusecli.engine.kept import Kept
 from fusecli.engine.options import OutputOptions, Selection
-from fusecli.engine.selection import Kept
+from fusecli.engine.reading import describe_reading
 from fusecli.engine.worker import Worker
+from fusecli.errors import InputError
 from fusecli.files.provenance import Record
 from fusecli.files.writer import TensorSpec
+
+OUTPUT_MASK = "attention_mask"  # the automatic name, so that the next command uses it unasked
 
 
 class Findings(NamedTuple):
@@ -34,7 +38,7 @@ class Schedule(NamedTuple):
     findings: Callable[[], Findings] = Findings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     catalog: Catalog
     features: list[Feature]
@@ -45,9 +49,13 @@ class Plan:
     title: str
     roles: list[str]
     axis_names: tuple[str, str]  # for a feature's steps and units
-    notes: list[str]
+    notes: Sequence[str] = ()
     details: Record  # the operation's part of the record
     flops: float = 0
+
+    def __post_init__(self) -> None:
+        for name in {kept.name for kept in self.kept} & {spec.name for spec in self.computed[1:]}:
+            raise InputError(f"--keep names {name}, but this job writes its own {name}", "Leave it out of --keep.")
 
     def schedule(self, backend: Backend) -> Schedule:
         raise NotImplementedError
@@ -71,19 +79,9 @@ class Plan:
 
     def record(self) -> Record:
         """Everything that decides the result's values, apart from the sources."""
-        features = [
-            {
-                "name": feature.name,
-                "layout": feature.layout,
-                "masks": [
-                    {"name": mask.entry.name, "kind": mask.kind, "stride": mask.stride} for mask in feature.masks
-                ],
-            }
-            for feature in self.features
-        ]
         options = {
             **self.details["options"],
-            "features": features,
+            "features": [describe_reading(feature) for feature in self.features],
             "keep": [name for name, _ in self.kept],
             "dtype": self.result.dtype.common_name,
             "empty_rows": "zero" if self.selection.zero_empty_rows else "error",

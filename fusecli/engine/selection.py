@@ -1,13 +1,14 @@
-"""Choosing a job's features, and the tensors that it copies through."""
+"""Choosing a job's features."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from fusecli import limits
 from fusecli.engine.catalog import Catalog, Entry
 from fusecli.engine.feature import Feature, lay_out
-from fusecli.engine.mask_names import looks_like_mask, named_masks
+from fusecli.engine.kept import Kept
+from fusecli.engine.mask_names import MaskShapes, has_automatic_name, has_mask_word, named_masks
 from fusecli.engine.options import Selection
 from fusecli.errors import InputError
 from fusecli.names import listed, shape_text
@@ -16,43 +17,10 @@ T = TypeVar("T")
 MODEL_OUTPUTS = {"last_hidden_state", "pooler_output", "logits"}
 
 
-class Kept(NamedTuple):
-    name: str
-    copies: Sequence[Entry]  # one from each input that holds it
-
-
 def per_feature(pairs: Sequence[tuple[str | None, T]], catalog: Catalog, flag: str) -> Callable[[Entry], T | None]:
     """Looks up a [FEATURE=]VALUE flag, where a feature's own value wins."""
     values = {catalog.one(feature, flag) if feature else None: value for feature, value in pairs}
     return lambda entry: values.get(entry, values.get(None))
-
-
-def choose_kept(catalog: Catalog, texts: Sequence[str], flag: str = "--keep") -> list[Kept]:
-    kept: dict[str, list[Entry]] = {}
-    for name in catalog.split(texts):
-        found = catalog.named(name) or catalog.globbed(name)
-        if not found:
-            raise catalog.unknown(name, flag)
-        for entry in found:
-            as_name = entry.name if name == entry.name else entry.own_name
-            if entry not in kept.setdefault(as_name, []):
-                kept[as_name].append(entry)
-    return [Kept(name, copies) for name, copies in kept.items()]
-
-
-def check_kept(kept: Sequence[Kept], rows: int, flag: str = "--keep") -> None:
-    for name, copies in kept:
-        for entry in copies:
-            dtype, shape = entry.tensor.dtype, entry.tensor.shape
-            if not dtype.storage:
-                raise InputError(f"{flag} can't read {name}, which is of type {dtype.name}", "Save it as numbers.")
-            if shape[:1] != (rows,):
-                raise InputError(
-                    f"{flag} needs a value for each of the {rows} rows, but {entry.name} is {shape_text(shape)}",
-                    "Name a tensor whose first axis is the batch.",
-                )
-            if shape != copies[0].tensor.shape:
-                raise InputError(f"{name} has another shape in {entry.name}", f"Keep one alone: {flag} {entry.name}.")
 
 
 def choose_features(
@@ -91,29 +59,35 @@ def choose_features(
 
 def _eligible(catalog: Catalog, selection: Selection, kept: Sequence[Kept]) -> list[Entry]:
     """The floating-point tensors that are neither masks nor kept."""
-    reserved = {entry for _, copies in kept for entry in copies} | {
-        entry for _, entry, _ in named_masks(catalog, selection)
-    }
-    floats = [
-        entry
-        for entry in catalog.entries
-        if entry.tensor.dtype.kind in ("float", "unsupported") and len(entry.tensor.shape) > 1
-    ]
-    return [entry for entry in floats if entry not in reserved and not looks_like_mask(entry, floats)]
+    reserved = {entry for _, copies in kept for entry in copies}
+    reserved |= {entry for _, entry, _ in named_masks(catalog, selection)}
+    floats = [e for e in catalog.entries if e.tensor.dtype.kind in ("float", "unsupported") and len(e.tensor.shape) > 1]
+    if suspects := [entry for entry in floats if has_automatic_name(entry.own_name) or has_mask_word(entry)]:
+        layout_of = per_feature(selection.layouts, catalog, "--layout")
+        shapes = MaskShapes(lay_out(entry, layout_of(entry)) for entry in floats)
+        masks = [entry for entry in suspects if has_automatic_name(entry.own_name) or shapes.fitting(entry)]
+        reserved |= {entry for entry in masks if catalog.records[entry.origin].get("result") != entry.own_name}
+    return [entry for entry in floats if entry not in reserved]
 
 
 def _named(catalog: Catalog, selection: Selection, kept: Sequence[Kept]) -> list[Entry]:
     chosen: dict[Entry, None] = {}
+    eligible: set[Entry] = set()
     for name in catalog.split(selection.features):
         if catalog.named(name):
             if (entry := catalog.one(name, "--features")) in chosen:
                 raise InputError(f"--features names {entry.name} twice", "Name each tensor once.")
             chosen[entry] = None
             continue
-        matching = set(catalog.globbed(name))
-        if not (found := [entry for entry in _eligible(catalog, selection, kept) if entry in matching]):
+        if not (matching := catalog.globbed(name)):
             raise catalog.unknown(name, "--features")
-        chosen |= dict.fromkeys(found)
+        eligible = eligible or set(_eligible(catalog, selection, kept))
+        if eligible.isdisjoint(matching):
+            raise InputError(
+                f"--features {name} matches only {listed(entry.name for entry in matching)}",
+                "A glob passes over masks, kept tensors, and those that aren't floating-point with two or more axes.",
+            )
+        chosen |= {entry: None for entry in matching if entry in eligible}
     if not chosen:
         raise InputError("--features names nothing", "Give tensor names, separated by commas.")
     return list(chosen)

@@ -4,20 +4,13 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
 from fusecli.backends.base import Backend
+from fusecli.engine.kept import copy_kept
 from fusecli.engine.plan import Findings, Plan, Schedule
-from fusecli.engine.selection import Kept
-from fusecli.engine.view import by_rows
 from fusecli.engine.worker import Worker
-from fusecli.errors import InputError
 from fusecli.files.writer import Writer
-from fusecli.minifloats import decode
-from fusecli.slicing import boxes
 
 Progress = Callable[[float], None]  # is given the share of the job that is done
-_COPY_ELEMENTS = 1 << 19
 
 
 class _Abandoned(Exception):
@@ -90,23 +83,3 @@ class _Crew:
             with self._lock:
                 self._elements_read += elements
                 self._progress(min(1, self._elements_read / self._schedule.read_elements))
-
-
-def copy_kept(kept: Kept, writer: Writer | None) -> None:
-    """Copy a tensor through, and check that every input that holds it agrees."""
-    first, *others = kept.copies
-    view = by_rows(first.tensor)
-    for rows, steps in boxes((view.rows, view.steps), _COPY_ELEMENTS):
-        stored = view.read(rows, steps)
-        for other in others:
-            ours, theirs = (
-                decode(stored, first.tensor.dtype),
-                decode(by_rows(other.tensor).read(rows, steps), other.tensor.dtype),
-            )
-            if (differs := (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))).any():
-                raise InputError(
-                    f"{first.name} and {other.name} differ in row {rows.start + differs.any((1, 2)).argmax()}",
-                    "The inputs hold other rows, or the same rows in another order: bring them into one order.",
-                )
-        if writer:
-            writer.write(kept.name, (view.rows, view.steps), (rows, steps), stored)

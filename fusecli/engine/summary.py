@@ -1,6 +1,7 @@
 """A plan as plain values, which can cross between processes and be reported."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusecli.engine.plan import Plan
@@ -22,7 +23,7 @@ class Summary(NamedTuple):
     masks: list[Line]
     outputs: list[Line]  # the result first
     left_out: list[str]
-    notes: list[str]
+    notes: Sequence[str]
     input_bytes: int
 
 

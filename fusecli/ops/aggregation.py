@@ -97,7 +97,7 @@ def _reduce(scale: Scale, reductions: frozenset[str], ops: Ops) -> dict[str, Arr
 
 def stack(scales: Sequence[Scale], span: slice, recipe: Recipe, divisors: Sequence[Array] | None, ops: Ops) -> Array:
     """(rows, span, units): the scales side by side, with zeros at padding and past a scale's end."""
-    parts = [_real_steps(scale, span, ops) for scale in scales]
+    parts = [_zero_padded(scale, span, ops) for scale in scales]
     if recipe.modes == ("sequence",):
         return _join(parts, recipe, ops)
     if divisors:
@@ -113,7 +113,7 @@ def flatten_divisors(scales: Sequence[Scale], recipe: Recipe, ops: Ops) -> list[
     for scale in scales:
         norm = None
         for span in scale.spans:
-            values = _real_steps(scale, span, ops)
+            values = _zero_padded(scale, span, ops)
             more = _norm(values.reshape(len(values), values.shape[1] * values.shape[2]), ops)
             norm = more if norm is None else _norm(ops.cast(ops.concat([norm, more], 1), F64), ops)
         norms.append(norm)
@@ -124,7 +124,7 @@ def flatten_divisors(scales: Sequence[Scale], recipe: Recipe, ops: Ops) -> list[
     return divisors
 
 
-def _real_steps(scale: Scale, span: slice, ops: Ops) -> Array:
+def _zero_padded(scale: Scale, span: slice, ops: Ops) -> Array:
     inside = slice(min(span.start, scale.length), min(span.stop, scale.length))
     values = scale.steps(inside)
     if scale.padding is not None:

@@ -12,10 +12,12 @@ from fusecli.backends.base import Array, Mask, Ops
 from fusecli.errors import FusecliError, InputError
 from fusecli.names import listed, shape_text
 from fusecli.ops.attention import Memory
+from fusecli.ops.padding import empty_row_error
 from fusecli.ops.recipe import check_not_hollow, check_same_rows
 
 Layer = Callable[[Array], Array]
 NORM_EPSILON = 1e-5
+ORDER_HINT = "Give --features in the order that the model was trained with; check --layout if a width is another axis."
 
 
 class Tokens(NamedTuple):
@@ -63,6 +65,15 @@ def join_masks(masks: Sequence[tuple[Mask | None, Sequence[int]]]) -> Mask | Non
     return np.concatenate([np.ones(shape, bool) if real is None else real for real, shape in masks], 1)
 
 
+def check_keys(has_key: Mask, names: Sequence[str], may_lack: bool, label: Callable[[int], object]) -> Mask | None:
+    """`has_key`, or None if every row has a real key. `label` words a row for the error."""
+    if has_key.all():
+        return None
+    if not may_lack:
+        raise empty_row_error(label(int(has_key.argmin())), f"key in {listed(names)}")
+    return has_key
+
+
 def check_shapes(names: Sequence[str], shapes: Sequence[Sequence[int]]) -> None:
     def described() -> str:
         return listed(f"{name} is {shape_text(shape)}" for name, shape in zip(names, shapes, strict=True))
@@ -94,5 +105,5 @@ def check_widths(names: Sequence[str], widths: Sequence[int], expected: Sequence
         given = listed(f"{name} ({width})" for name, width in zip(names, widths, strict=True))
         raise InputError(
             f"the weights take features of widths {listed(expected)}, in that order, but these are {given}",
-            "Give --features in the order that the model was trained with; check --layout if a width is another axis.",
+            ORDER_HINT,
         )

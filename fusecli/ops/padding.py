@@ -13,6 +13,14 @@ from fusecli.names import listed
 MaskKind = Literal["mask", "padding-mask", "lengths"]
 
 
+def squeezed(shape: Sequence[int], wanted: Sequence[int]) -> tuple[int, ...]:
+    """`shape` without axes of 1 that were added for broadcasting, as in (batch, 1, 1, time)."""
+    axes = list(shape)
+    while len(axes) > len(wanted) and 1 in axes[1:]:
+        del axes[len(axes) - 1 - axes[::-1].index(1)]
+    return tuple(axes)
+
+
 def real_from_mask(values: np.ndarray, kind: MaskKind, name: str) -> Mask:
     if values.dtype.kind == "f" and np.isnan(values).any():
         raise InputError(f"the mask {name} holds NaN", "Make the mask again, from zeros and ones.")

@@ -104,6 +104,5 @@ def check_same_rows(names: Sequence[str], shapes: Sequence[Sequence[int]]) -> No
         if shape[0] != shapes[0][0]:
             raise InputError(
                 f"the batch sizes differ: {names[0]} has {shapes[0][0]} rows and {name} has {shape[0]}",
-                "Choose tensors that belong together with --features; if they are (time, batch, units), "
-                "add --layout time-first.",
+                "Choose tensors that belong together with --features; check --layout if the batch is another axis.",
             )

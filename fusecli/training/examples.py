@@ -14,19 +14,20 @@ from fusecli.dtypes import F32, F64
 from fusecli.engine.catalog import Catalog, Entry
 from fusecli.engine.feature import Feature
 from fusecli.engine.job import Job, open_catalog
+from fusecli.engine.kept import check_copies_agree, check_kept, choose_kept
 from fusecli.engine.masks import attach_masks
 from fusecli.engine.options import Selection
-from fusecli.engine.pairing import describe_reading, features_for, query_among
-from fusecli.engine.selection import check_kept, choose_kept
-from fusecli.engine.stream import copy_kept
+from fusecli.engine.pairing import features_for, query_among
+from fusecli.engine.reading import describe_reading
 from fusecli.engine.view import by_rows
 from fusecli.errors import InputError
 from fusecli.files.overwrite import FileId
 from fusecli.minifloats import decode
 from fusecli.names import listed, shape_text
+from fusecli.ops.fusion import check_keys
 from fusecli.ops.padding import empty_row_error
 from fusecli.slicing import cut, extent
-from fusecli.weights.model import Seed
+from fusecli.weights.model import NewWeights
 from fusecli.weights.strategy import Sizes
 
 POOL_ELEMENTS = 1 << 26
@@ -52,7 +53,7 @@ class Examples:
                 if form is None:
                     form, self.names = _form(features, labels), [feature.name for feature in features]
                     self.head_dtype = F64 if labels.tensor.dtype == F64 else F32
-                    self.reading = describe_reading(features)
+                    self.reading = [describe_reading(feature) for feature in features]
                     self.query = query_among(query, features, catalog, 0)
                     self._shapes = [feature.shape[1:] for feature in features]
                 elif _form(features, labels) != form:
@@ -74,10 +75,10 @@ class Examples:
     def widths(self) -> list[int]:
         return [shape[-1] for shape in self._shapes]
 
-    def sizes(self, seed: Seed) -> Sizes:
+    def sizes(self, start: NewWeights) -> Sizes:
         shapes = [self._shapes[self.query], *self._shapes[: self.query], *self._shapes[self.query + 1 :]]
         tokens, widths = zip(*((1, *shape)[-2:] for shape in shapes), strict=True)
-        return Sizes(len(self.targets) * math.prod(shapes[0][:-2]), tokens, widths, seed.hidden, seed.heads, True)
+        return Sizes(len(self.targets) * math.prod(shapes[0][:-2]), tokens, widths, start.hidden, start.heads, True)
 
     @contextmanager
     def _opened(self, job: Job) -> Iterator[tuple[Catalog, list[Feature], Entry]]:
@@ -89,8 +90,7 @@ class Examples:
             if any(feature.entry in kept[0].copies for feature in features):
                 raise InputError(f"the target {kept[0].name} is also a feature", "Leave it out of --features.")
             check_kept(kept, features[0].shape[0], "--target")
-            if len(kept[0].copies) > 1:
-                copy_kept(kept[0], None)
+            check_copies_agree(kept[0])
             yield catalog, attach_masks(features, catalog, self._selection, one_clock=False), kept[0].copies[0]
             for source in catalog.sources:
                 source.check_unchanged()
@@ -130,9 +130,12 @@ class Examples:
         if not queried.all() and not self._selection.zero_empty_rows:
             raise empty_row_error(samples.start + queried.argmin(), f"token in {features[self.query].name}")
         with_key = [real.any(1) for i, real in enumerate(reals) if i != self.query]
-        if with_key and not self._selection.zero_empty_rows and not (has_key := np.logical_or.reduce(with_key)).all():
-            row = samples.start * (features[0].view.frames or 1) + int(has_key.argmin())
-            raise empty_row_error(features[0].row_label(row), "key")
+        if with_key:
+            first_row = samples.start * (features[0].view.frames or 1)
+            names, may_lack = self.names[: self.query] + self.names[self.query + 1 :], self._selection.zero_empty_rows
+            check_keys(
+                np.logical_or.reduce(with_key), names, may_lack, lambda row: features[0].row_label(first_row + row)
+            )
 
 
 def _form(features: Sequence[Feature], target: Entry) -> str:

@@ -32,14 +32,15 @@ class Trained(NamedTuple):
     best: Score
     epochs: int
     validation_rows: int
+    device: str
 
 
 class Trainer:
     def __init__(self, examples: Examples, settings: Settings, device: torch.device) -> None:
         self._examples, self._settings, self._device = examples, settings, device
-        seed, targets = settings.seed, examples.targets
-        torch.manual_seed(seed.seed)
-        self._generator = np.random.default_rng(seed.seed)
+        start, targets = settings.start, examples.targets
+        torch.manual_seed(start.seed)
+        self._generator = np.random.default_rng(start.seed)
         self._held_out = self._generator.permutation(len(targets)) < settings.validation_rows(len(targets))
         self._classes = targets.dtype.kind == "i"
         # Regression trains on standardised targets, so one learning rate suits any unit. The saved head undoes this.
@@ -51,12 +52,12 @@ class Trainer:
 
         query = examples.names[examples.query]
         self._fusion = AttentionFusion(
-            examples.names, "fused", seed.hidden, query, seed.heads, settings.dropout, settings.residual, seed.norm
+            examples.names, "fused", start.hidden, query, start.heads, settings.dropout, settings.residual, start.norm
         )
         self._fusion.load_state_dict(
-            {name: torch.from_numpy(values) for name, values in seed.weights(examples.widths).tensors.items()}
+            {name: torch.from_numpy(values) for name, values in start.make(examples.widths).tensors.items()}
         )
-        self._head = nn.Linear(seed.hidden, int(targets.max()) + 1 if self._classes else self._targets.shape[1])
+        self._head = nn.Linear(start.hidden, int(targets.max()) + 1 if self._classes else self._targets.shape[1])
         self._model = nn.ModuleList([self._fusion, self._head]).to(device)
 
     def fit(self, progress: Callable[[float, Score | None], None]) -> Trained:
@@ -83,7 +84,7 @@ class Trainer:
             if epoch - best.epoch >= settings.patience:
                 break
         assert best and weights
-        return Trained(weights, best, epoch, int(self._held_out.sum()))
+        return Trained(weights, best, epoch, int(self._held_out.sum()), str(self._device))
 
     def _outputs(self, wanted: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
         """The head's outputs and the targets, batch by batch, for the `wanted` rows in a random order."""
@@ -124,4 +125,6 @@ class Trainer:
         head = {"head.weight": weight.astype(storage), "head.bias": (bias + self._mean).astype(storage)}
         task = "classification" if self._classes else "regression"
         flat = not self._classes and self._examples.targets.ndim == 1
-        return replace(block, tensors={**block.tensors, **head}, task=task, scalar_head=flat, **self._examples.reading)
+        return replace(
+            block, tensors={**block.tensors, **head}, task=task, scalar_head=flat, reading=self._examples.reading
+        )

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from fusecli.errors import InputError
-from fusecli.weights.model import Seed
+from fusecli.weights.model import NewWeights
 
 
 class Settings(NamedTuple):
-    seed: Seed
+    start: NewWeights
     residual: bool
     dropout: float
     epochs: int

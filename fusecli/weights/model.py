@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,9 +27,7 @@ class Weights:
     untrained: bool = False
     task: str | None = None  # of the head, if there is one
     scalar_head: bool = False  # it was trained on targets of shape (batch,), so its prediction is too
-    # The flags that `fit` read its files with, which `fuse` must not silently go without.
-    layout_flags: str | None = None
-    mask_flags: dict[str, str] | None = None  # for each mask's name
+    reading: list[dict[str, Any]] | None = None  # each feature's layout and masks in `fit`
     dropout: float = 0.1
     output_name: str = "fused"
 
@@ -76,7 +74,7 @@ def block_shapes(widths: Sequence[int], hidden: int, norm: bool) -> dict[str, tu
     }
 
 
-class Seed(NamedTuple):
+class NewWeights(NamedTuple):
     """How to make untrained weights, once the features' widths are known."""
 
     hidden: int
@@ -84,7 +82,7 @@ class Seed(NamedTuple):
     norm: bool = True
     seed: int = 0
 
-    def weights(self, widths: Sequence[int]) -> Weights:
+    def make(self, widths: Sequence[int]) -> Weights:
         """They follow the distributions that PyTorch's layers start from."""
         hidden = self.hidden
         bounds = {"attention.in_proj_weight": math.sqrt(6 / (4 * hidden)), "attention.out_proj.weight": hidden**-0.5}
@@ -94,7 +92,9 @@ class Seed(NamedTuple):
         tensors = {}
         for name, shape in block_shapes(widths, hidden, self.norm).items():
             if name in bounds:
-                tensors[name] = (2 * generator.random(shape, np.float32) - 1) * bounds[name]
+                tensors[name] = generator.random(shape, np.float32)
+                tensors[name] -= 0.5
+                tensors[name] *= 2 * bounds[name]
             else:
                 tensors[name] = np.full(shape, name.endswith("weight"), np.float32)
         return Weights(tensors, self.heads, query=0, untrained=True)

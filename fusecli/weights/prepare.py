@@ -1,107 +1,112 @@
-"""Rearranging fusion weights into layers that give the definition's result with less work.
-
-Each feature's token is split into a *code*, computed from the input, and a *basis*, a fixed affine map that
-takes the code to the hidden width. Bases are multiplied into whatever follows them.
-"""
+"""Rearranging fusion weights into layers that give the definition's result with less work."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from fusecli.backends.base import Array, Lane
 from fusecli.dtypes import DType
 from fusecli.ops.fusion import NORM_EPSILON, Layer, Layers
-from fusecli.weights.maps import Map, chain, triangular_layer
+from fusecli.weights.maps import Map, chain, elementwise_layer, triangular_layer
 from fusecli.weights.model import Weights
 from fusecli.weights.strategy import Strategy, triangle_pieces
 
 
+class _Encoding(NamedTuple):
+    """A feature's projection and norm. A narrow feature stops at a short code, which `basis` makes a token."""
+
+    encode: Layer
+    basis: Map | None
+
+    def into(self, following: Map) -> Map:
+        """`following`, for codes instead of tokens."""
+        return self.basis.then(following) if self.basis else following
+
+
 def prepare(weights: Weights, query: int, strategy: Strategy, ops: Lane, dtype: DType) -> Layers:
-    def layers(*maps: Map, merge: bool = False) -> Layer:
-        return chain(*(one.layer(ops, dtype) for one in ([maps[0].then(maps[1])] if merge else maps)))
+    return _Builder(weights, strategy, ops, dtype).build(query)
 
-    def encoder(code: Map) -> Layer:
-        narrow = len(code.weight) < weights.hidden
-        project = triangular_layer(code, triangle_pieces(code.weight.shape[1]), ops, dtype) if narrow else layers(code)
-        return chain(project, _rescale(weights.hidden, ops)) if weights.norm else project
 
-    order = [query, *(i for i in range(len(weights.widths)) if i != query)]
-    (query_code, query_basis), *keys = (
-        _code_and_basis(weights, i, narrow, dtype) for i, narrow in zip(order, strategy.narrow, strict=True)
-    )
-    encode_query = encoder(query_code)
-    to_residual = layers(query_basis) if weights.residual or not keys else None
-    if not keys:
-        return Layers(encode_query, None, [], chain(), to_residual)
-
-    to_query, to_key, to_value, to_output = _attention_maps(weights, dtype)
-    if strategy.one_key:
-        code, basis = keys[0]
-        output = layers(basis.then(to_value), to_output, merge=strategy.merge_output)
-        return Layers(encode_query, None, [encoder(code)], output, to_residual)
-
-    to_query = query_basis.then(to_query)
-    if not strategy.absorb:
+class _Builder:
+    def __init__(self, weights: Weights, strategy: Strategy, ops: Lane, dtype: DType) -> None:
+        self._weights, self._strategy, self._ops, self._dtype = weights, strategy, ops, dtype
+        hidden, tensors = weights.hidden, weights.tensors
+        matrix, bias = tensors["attention.in_proj_weight"], tensors["attention.in_proj_bias"]
+        scale = math.log2(math.e) / math.sqrt(hidden / (weights.heads or 1))  # so that scores are in bits
+        self._to_query = Map(*(np.multiply(part[:hidden], scale, dtype=dtype.storage) for part in (matrix, bias)))
         # Softmax ignores a shift shared by all keys, so the key bias is dropped.
-        both = Map(np.concatenate([to_key.weight, to_value.weight]), np.pad(_bias(to_value), (weights.hidden, 0)))
-        to_memory = [chain(encoder(code), layers(basis.then(both))) for code, basis in keys]
-        return Layers(encode_query, layers(to_query), to_memory, layers(to_output), to_residual)
+        self._to_key = Map(matrix[hidden : 2 * hidden])
+        self._to_value = Map(matrix[2 * hidden :], bias[2 * hidden :])
+        self._to_key_and_value = Map(matrix[hidden:], np.pad(bias[2 * hidden :], (hidden, 0)))
+        self._to_output = Map(tensors["attention.out_proj.weight"], tensors["attention.out_proj.bias"])
 
-    if len(keys) == 1:
-        code, basis = keys[0]
-        to_memory, to_key, to_value = [encoder(code)], basis.then(to_key), basis.then(to_value)
-    else:
-        to_memory = [chain(encoder(code), layers(basis)) for code, basis in keys]
-    by_head = (weights.heads or 1, -1, to_key.weight.shape[1])
-    absorb_keys = Map(to_key.weight.reshape(by_head).swapaxes(1, 2))
-    # Each head's weights sum to 1, so the value bias passes through the mixing unchanged.
-    absorb_values = Map(to_value.weight.reshape(by_head), to_value.bias)
-    to_queries = layers(to_query, absorb_keys, merge=strategy.merge_query)
-    output = layers(absorb_values, to_output, merge=strategy.merge_output)
-    return Layers(encode_query, to_queries, to_memory, output, to_residual, shared_memory=True)
+    def build(self, position: int) -> Layers:
+        order = [position, *(i for i in range(len(self._weights.widths)) if i != position)]
+        query, *keys = map(self._encoding, order, self._strategy.narrow)
+        residual = self._to_token(query) if self._weights.residual or not keys else None
+        start = Layers(query.encode, None, [], chain(), residual)
+        if not keys:
+            return start
+        if self._strategy.one_key:
+            output = self._pair(keys[0].into(self._to_value), self._to_output, self._strategy.merge_output)
+            return start._replace(to_memory=[keys[0].encode], to_output=output)
+        if self._strategy.absorb:
+            return self._absorbed(start, query, keys)
+        return start._replace(
+            to_queries=self._layer(query.into(self._to_query)),
+            to_memory=[chain(key.encode, self._layer(key.into(self._to_key_and_value))) for key in keys],
+            to_output=self._layer(self._to_output),
+        )
 
+    def _absorbed(self, start: Layers, query: _Encoding, keys: Sequence[_Encoding]) -> Layers:
+        """The key weights act on the queries and the value weights on the mixtures, head by head."""
+        if len(keys) == 1:  # its codes can stand for its tokens
+            to_memory, to_key, to_value = [keys[0].encode], keys[0].into(self._to_key), keys[0].into(self._to_value)
+        else:
+            to_memory = [chain(key.encode, self._to_token(key)) for key in keys]
+            to_key, to_value = self._to_key, self._to_value
+        by_head = (self._weights.heads or 1, -1, to_key.weight.shape[1])
+        on_queries = Map(to_key.weight.reshape(by_head).swapaxes(1, 2))
+        # Each head's weights sum to 1, so the value bias passes through the mixing unchanged.
+        on_mixtures = Map(to_value.weight.reshape(by_head), to_value.bias)
+        return start._replace(
+            to_queries=self._pair(query.into(self._to_query), on_queries, self._strategy.merge_query),
+            to_memory=to_memory,
+            to_output=self._pair(on_mixtures, self._to_output, self._strategy.merge_output),
+            shared_memory=True,
+        )
 
-def _bias(affine: Map) -> np.ndarray:
-    assert affine.bias is not None
-    return affine.bias
-
-
-def _tensor(weights: Weights, name: str, dtype: DType) -> np.ndarray:
-    values = weights.tensors[name]
-    return values.astype(np.promote_types(values.dtype, dtype.storage), copy=False)
-
-
-def _code_and_basis(weights: Weights, i: int, narrow: bool, dtype: DType) -> tuple[Map, Map]:
-    projection = np.column_stack([weights.tensors[f"projections.{i}.{part}"] for part in ("weight", "bias")]).astype(
-        "f8"
-    )
-    basis = Map(np.ones(weights.hidden, dtype.storage))
-    if weights.norm:
-        # With the projection's outputs centred ahead of time, LayerNorm has no mean to subtract.
-        projection -= projection.mean(0)
-        basis = Map(_tensor(weights, f"norms.{i}.weight", dtype), _tensor(weights, f"norms.{i}.bias", dtype))
-    if narrow:
+    def _encoding(self, i: int, narrow: bool) -> _Encoding:
+        tensors, ops, dtype = self._weights.tensors, self._ops, self._dtype
+        weight, bias = tensors[f"projections.{i}.weight"], tensors[f"projections.{i}.bias"]
+        gain, shift = tensors.get(f"norms.{i}.weight"), tensors.get(f"norms.{i}.bias")
+        rescale = []
+        if gain is not None:
+            # With the projection's outputs centred ahead of time, LayerNorm has no mean to subtract.
+            centred = np.empty(weight.shape, "f8" if narrow else dtype.storage)
+            weight, bias = np.subtract(weight, weight.mean(0, dtype="f8"), out=centred), bias - bias.mean(dtype="f8")
+            rescale = [self._rescale]
+        if not narrow:
+            affine = [] if gain is None else [elementwise_layer(gain, shift, ops, dtype)]
+            return _Encoding(chain(self._layer(Map(weight, bias)), *rescale, *affine), None)
         # Orthonormal columns keep lengths, so the short code has the variance and the rounding of the full token.
-        columns, projection = np.linalg.qr(projection)
-        basis = Map(basis.weight[:, None] * columns, basis.bias)
-    return Map(projection[:, :-1], projection[:, -1]), basis
+        columns, triangle = np.linalg.qr(np.column_stack([weight, bias]).astype("f8", copy=False))
+        project = triangular_layer(triangle[:, :-1], triangle[:, -1], triangle_pieces(weight.shape[1]), ops, dtype)
+        return _Encoding(chain(project, *rescale), Map(columns if gain is None else gain[:, None] * columns, shift))
 
-
-def _attention_maps(weights: Weights, dtype: DType) -> tuple[Map, Map, Map, Map]:
-    """To queries (scaled so that scores are in bits), to keys, to values, and to the output."""
-    matrices, biases = (
-        np.split(_tensor(weights, f"attention.in_proj_{part}", dtype), 3) for part in ("weight", "bias")
-    )
-    scale = math.log2(math.e) / math.sqrt(weights.hidden / (weights.heads or 1))
-    output = Map(*(_tensor(weights, f"attention.out_proj.{part}", dtype) for part in ("weight", "bias")))
-    return Map(matrices[0] * scale, biases[0] * scale), Map(matrices[1]), Map(matrices[2], biases[2]), output
-
-
-def _rescale(hidden: int, ops: Lane) -> Layer:
-    def rescale(centred: Array) -> Array:
-        variance = ops.squared_length(centred) / hidden
+    def _rescale(self, centred: Array) -> Array:
+        variance = self._ops.squared_length(centred) / self._weights.hidden
         # The last term turns a variance that overflowed into NaN, where it would give plausible zeros.
         centred *= (1 / (variance + NORM_EPSILON) ** 0.5 + variance * 0)[..., None]
         return centred
 
-    return rescale
+    def _to_token(self, encoding: _Encoding) -> Layer:
+        return self._layer(encoding.basis) if encoding.basis else chain()
+
+    def _pair(self, first: Map, second: Map, merge: bool) -> Layer:
+        return self._layer(first.then(second)) if merge else chain(self._layer(first), self._layer(second))
+
+    def _layer(self, affine: Map) -> Layer:
+        return affine.layer(self._ops, self._dtype)

@@ -12,6 +12,7 @@ _FACTOR = 40
 _SMALL_PRODUCT = 1.3  # attention's products, and those made head by head
 _PRODUCT_CALL = 8000
 _ELEMENT_PASS = 15
+_MOST_TRIALS = 16
 
 
 def triangle_pieces(width: int) -> int:
@@ -58,9 +59,12 @@ def cheapest(sizes: Sizes) -> tuple[Strategy, float]:
 
 
 def _narrowed(strategy: Strategy, sizes: Sizes) -> Strategy:
-    for i in reversed(range(len(sizes.widths))):
-        trial = strategy._replace(narrow=(*strategy.narrow[:i], True, *strategy.narrow[i + 1 :]))
-        if sizes.widths[i] + 1 < sizes.hidden and cost(trial, sizes) < cost(strategy, sizes):
+    """Tries narrowing the key features, all of one width together, and then the query."""
+    widths = sorted(set(sizes.widths[1:]))[:_MOST_TRIALS]
+    groups = [{i for i, other in enumerate(sizes.widths) if i and other == width} for width in widths]
+    for group in [*groups, {0}]:
+        trial = strategy._replace(narrow=tuple(narrow or i in group for i, narrow in enumerate(strategy.narrow)))
+        if sizes.widths[min(group)] + 1 < sizes.hidden and cost(trial, sizes) < cost(strategy, sizes):
             strategy = trial
     return strategy
 
