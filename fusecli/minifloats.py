@@ -13,8 +13,8 @@ _SIGN = -1 << 31
 _EXPONENT = 0x7F800000
 
 
-def decode(stored: Any, dtype: DType, xp: ModuleType = np) -> Any:
-    """Short floats as float32; any other type as it is. `xp` is NumPy or a library with its interface."""
+def decode(stored: Any, dtype: DType) -> Any:
+    """Short floats as float32; any other type as it is."""
     if dtype == BF16:
         bits = stored.astype("i4")
         bits <<= 16
@@ -34,12 +34,12 @@ def decode(stored: Any, dtype: DType, xp: ModuleType = np) -> Any:
 
     unsigned = stored.view(f"u{dtype.itemsize}")
     if codes.size and (codes.max() >= first_special or unsigned.max() >= sign + first_special):
-        bits |= xp.multiply((codes & (sign - 1)) >= first_special, _EXPONENT, dtype="i4")
+        bits |= ((codes & (sign - 1)) >= first_special).astype("i4") * _EXPONENT
     return values
 
 
 def encode(values: Any, dtype: DType, xp: ModuleType = np) -> Any:
-    """float32 or float64 values in `dtype`'s storage, rounded to nearest with ties to even."""
+    """float32 or float64 values in `dtype`'s storage, rounded to nearest even. `xp` is NumPy or CuPy."""
     if dtype != BF16:
         return values.astype(dtype.storage, copy=False)
     bits = values.astype("f4", copy=False).view("i4")

@@ -57,7 +57,7 @@ class CupyLane(NumpyOps):
         arrived = cupy.empty(dense.shape, dense.dtype)
         arrived.set(np.ascontiguousarray(dense), self._stream)
         self._stream.synchronize()
-        return self.cast(decode(arrived, dtype, cupy), as_dtype).transpose(np.argsort(order).tolist())
+        return self.cast(decode(arrived, dtype), as_dtype).transpose(np.argsort(order).tolist())
 
     def store(self, values: Array, dtype: DType) -> np.ndarray:
         stored = self._outbound.take(values.size, dtype.storage).reshape(values.shape)
