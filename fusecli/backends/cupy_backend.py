@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import cupy
 import cupyx
 import numpy as np
+from cupy.cuda.compiler import CompileException
 
 from fusecli.backends import base
 from fusecli.backends.base import Array
@@ -22,7 +23,7 @@ def _device_errors(index: int) -> Iterator[None]:
         yield
     except cupy.cuda.memory.OutOfMemoryError as error:
         raise out_of_memory(f"cuda:{index}") from error
-    except (RuntimeError, ImportError) as error:  # CUDA's own errors, and CUDA libraries that are missing
+    except (RuntimeError, ImportError, CompileException) as error:  # from CUDA, or from parts of it that are missing
         if "out of memory" in str(error) or "ALLOC_FAILED" in str(error):
             raise out_of_memory(f"cuda:{index}") from error
         cause = str(error).strip().partition("\n")[0]
