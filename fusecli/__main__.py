@@ -15,7 +15,7 @@ def main() -> NoReturn:
     handle_signals(stop)
     # Workers are the threads, each with a BLAS of one thread. BLAS reads these once, when NumPy is imported.
     os.environ.update(dict.fromkeys(_BLAS_THREADS, "1"))
-    # Imports make many objects and no garbage; looking for it at the usual rate takes a tenth of a small job.
+    # Imports make many objects and no garbage; so it is looked for less often than usual.
     gc.set_threshold(200_000)
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # closed by the caller; a result must not be opened under its number
@@ -31,7 +31,7 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()
-    # Every file is closed by now. Tearing the interpreter down takes 20 ms, and with CUDA most of a second.
+    # Every file is closed by now. Tearing the interpreter down would only take time.
     os._exit(int(status or 0))
 
 

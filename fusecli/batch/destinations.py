@@ -7,9 +7,8 @@ from functools import cache
 from fusecli.batch.discovery import Found
 from fusecli.engine.job import Job
 from fusecli.errors import FileError, UsageError
-from fusecli.files.atomic import is_streamed
 from fusecli.files.formats import split_name
-from fusecli.files.inputs import STANDARD_STREAM
+from fusecli.files.inputs import STANDARD_STREAM, is_stream
 
 
 def check_output_name(output: str | None) -> None:
@@ -37,7 +36,7 @@ def assign_outputs(found: Found, output: str | None, result_name: str, merge: bo
     if not found.batch and not is_folder_name(output):
         (inputs,) = found.groups
         return [Job(inputs, output or f"{inputs[0].stem}.{result_name}.safetensors", named=output is not None)]
-    if output is None or is_streamed(output) or (split_name(output)[1] and not os.path.isdir(output)):
+    if output is None or is_stream(output) or (split_name(output)[1] and not os.path.isdir(output)):
         raise UsageError(
             "a batch writes one result for each input, so it needs -o FOLDER",
             "For one file, add --merge to stack the results' rows, or --join to read the inputs as one set of tensors.",

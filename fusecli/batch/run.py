@@ -12,9 +12,9 @@ from fusecli.backends.choice import Work
 from fusecli.engine.job import Job, Outcome, Runner
 from fusecli.engine.plan import Plan
 from fusecli.errors import FusecliError, UsageError
-from fusecli.files.atomic import folder_of, is_streamed, sweep
-from fusecli.files.inputs import STANDARD_STREAM
-from fusecli.files.overwrite import file_id, file_ids, holds_data
+from fusecli.files.atomic import folder_of, sweep
+from fusecli.files.inputs import STANDARD_STREAM, is_stream
+from fusecli.files.overwrite import FileId, file_id, file_ids, holds_data
 from fusecli.stopping import in_any_case
 
 # Small jobs travel to a worker together, which costs far less than one message each.
@@ -42,7 +42,7 @@ class Run:
         self.runner, self.all_jobs, self._options = runner, all_jobs, options
         self.jobs = all_jobs[options.shard[0] :: options.shard[1]]
         self.sizes = dict.fromkeys(all_jobs, 0)
-        self.input_files = set(runner.protected)
+        self.input_files: set[FileId] = set()
         for job in self.sizes:
             for given in job.inputs:
                 with suppress(OSError):  # the job will say so
@@ -56,7 +56,7 @@ class Run:
         for output in (job.output for job in self.jobs if len(all_jobs) > 1 and os.path.isfile(job.output)):
             holds_data(output, self.input_files)
         self._has_pipes = any(given.spool is not None for job in all_jobs for given in job.inputs)
-        if options.scheduler and (self._has_pipes or any(is_streamed(job.output) for job in self.jobs)):
+        if options.scheduler and (self._has_pipes or any(is_stream(job.output) for job in self.jobs)):
             raise UsageError(
                 "a cluster can't reach this machine's pipes", "With --scheduler, use files that its workers see."
             )
@@ -75,7 +75,7 @@ class Run:
 
     def execute(self, observer: Observer) -> None:
         written = () if self.runner.output.dry_run else (job.output for job in self.jobs)
-        folders = {folder_of(output) for output in written if not is_streamed(output)}
+        folders = {folder_of(output) for output in written if not is_stream(output)}
 
         def sweep_all() -> None:
             for folder in folders:

@@ -51,6 +51,10 @@ class Catalog:
     def file_ids(self) -> set[FileId]:
         return {file_id(file.status) for source in self.sources for file in source.files}
 
+    def check_unchanged(self) -> None:
+        for source in self.sources:
+            source.check_unchanged()
+
     def may_be_mask(self, entry: Entry) -> bool:
         """What a result only kept describes that job's inputs, and not the result."""
         options = self.records[entry.origin].get("options")
@@ -77,11 +81,8 @@ class Catalog:
         return InputError(f"{asker} names {name}, but the tensors are {listed(names)}", suggestion(name, names))
 
     def globbed(self, pattern: str) -> list[Entry]:
-        if "/" not in pattern:
-            found = {entry for name in fnmatch.filter(self._sharing, pattern) for entry in self._sharing[name]}
-        else:
-            names = fnmatch.filter([*self._sharing, *self._by_address], pattern)
-            found = {entry for name in names for entry in self.named(name)}
+        names = [*self._sharing, *self._by_address] if "/" in pattern else self._sharing
+        found = {entry for name in fnmatch.filter(names, pattern) for entry in self.named(name)}
         return sorted(found, key=lambda entry: natural_key(entry.name))
 
     def split(self, texts: Iterable[str]) -> list[str]:

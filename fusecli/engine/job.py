@@ -16,8 +16,8 @@ from fusecli.engine.stream import Progress, stream
 from fusecli.engine.summary import Summary, summarize
 from fusecli.errors import DeviceError, FusecliError, as_fusecli_error, concerning, naming
 from fusecli.files import provenance
-from fusecli.files.atomic import is_streamed, whole_file
-from fusecli.files.inputs import STANDARD_STREAM, Input, open_input
+from fusecli.files.atomic import whole_file
+from fusecli.files.inputs import STANDARD_STREAM, Input, is_stream, open_input
 from fusecli.files.overwrite import FileId, check_replaceable, holds_data
 from fusecli.files.writer import FilePlan, TensorSpec, Writer, is_npy, plan_npy, plan_safetensors
 
@@ -50,7 +50,7 @@ def open_catalog(job: Job) -> Iterator[Catalog]:
 
 
 def describe_sources(job: Job, catalog: Catalog) -> list[provenance.Record]:
-    folder = os.path.dirname(job.output) if not is_streamed(job.output) else ""
+    folder = os.path.dirname(job.output) if not is_stream(job.output) else ""
     return [
         {"path": None} if given.spool is not None else provenance.describe_file(file, folder)
         for given, source in zip(job.inputs, catalog.sources, strict=True)
@@ -147,8 +147,7 @@ class Runner:
             except DeviceError:
                 if not self._fall_back():
                     raise
-        for source in plan.catalog.sources:
-            source.check_unchanged()
+        plan.catalog.check_unchanged()
         return findings, backend
 
 

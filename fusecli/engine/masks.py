@@ -83,7 +83,8 @@ class _Choice:
             for feature in fitting if self._one_clock else []:
                 self._add(feature, entry, min(meanings))
         elif fitting or any(len(feature.shape) > 2 for feature in uncovered):  # pooled features have no steps to mask
-            self._share(entry, kind, uncovered, [*family, *self._passed_over(family)] if self._one_clock else family)
+            others = self._passed_over(family) if self._one_clock and kind == "lengths" else []
+            self._share(entry, kind, uncovered, [*family, *others])
 
     def _passed_over(self, family: list[Feature]) -> list[Feature]:
         """The input's other scales, whose steps its lengths may be counting."""

@@ -62,12 +62,12 @@ class _Crew:
             raise self._error
 
     def _work(self) -> None:
-        number, plan = -1, self._plan
+        number, arithmetic, allow_nonfinite = -1, self._plan.arithmetic, self._plan.output.allow_nonfinite
         try:
             with self._backend.lane() as ops:
                 for number in self._numbers:
                     on_read = partial(self._on_read, number)
-                    worker = Worker(ops, plan.arithmetic, self._writer, plan.output.allow_nonfinite, on_read)
+                    worker = Worker(ops, arithmetic, self._writer, allow_nonfinite, on_read)
                     self._schedule.run(self._schedule.blocks[number], worker)
         except _Abandoned:
             pass

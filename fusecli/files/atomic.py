@@ -20,14 +20,10 @@ from fusecli.stopping import if_stopped
 _SCRAP = re.compile(r"\.fusecli-[0-9a-f]{16}\.partial")
 
 
-def is_streamed(path: str) -> bool:
-    return path == STANDARD_STREAM or is_stream(path)
-
-
 @contextmanager
 def whole_file(path: str, last_check: Callable[[], None] = lambda: None) -> Iterator[int]:
     """A descriptor to write to. What it holds reaches `path` only if the block and `last_check` raise nothing."""
-    with concerning(path, "can't be written"), _spooled(path) if is_streamed(path) else _renamed(path) as descriptor:
+    with concerning(path, "can't be written"), _spooled(path) if is_stream(path) else _renamed(path) as descriptor:
         yield descriptor
         last_check()
 

@@ -46,6 +46,10 @@ def split_name(path: str) -> tuple[str, str | None]:
     return os.path.splitext(name)[0], None
 
 
+def truncated(file: OpenFile, promise: str) -> FileError:
+    return FileError(f"truncated: {file.status.st_size:,} bytes are there, and {promise}", COPY_AGAIN)
+
+
 def identify(file: OpenFile) -> str:
     head = os.pread(file.descriptor, 512, 0)
     promised, found = split_name(file.path)[1], _sniff(head)

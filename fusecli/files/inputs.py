@@ -23,7 +23,7 @@ class Input(NamedTuple):
 
 def find_input(path: str, spools: ExitStack, stem: str | None = None) -> Input:
     """The input at `path`. A pipe is read to its end, into a file that lasts as long as `spools`."""
-    if path != STANDARD_STREAM and not is_stream(path):
+    if not is_stream(path):
         return Input(path, stem or split_name(path)[0])
     import tempfile
 
@@ -42,7 +42,9 @@ def find_input(path: str, spools: ExitStack, stem: str | None = None) -> Input:
 
 
 def is_stream(path: str) -> bool:
-    """Whether `path` is a pipe, a socket or a device such as /dev/null."""
+    """Whether `path` is "-", a pipe, a socket or a device such as /dev/null."""
+    if path == STANDARD_STREAM:
+        return True
     try:
         mode = os.stat(path).st_mode
     except OSError:

@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 
 from fusecli import dtypes
 from fusecli.errors import FileError, FusecliError
-from fusecli.files.formats import COPY_AGAIN
+from fusecli.files.formats import COPY_AGAIN, truncated
 from fusecli.files.source import OpenFile, Source, check_expansion, check_tensor_count
 from fusecli.files.tensors import DeferredTensor, FileTensor, MemoryTensor, Tensor, reverse_axes
 
@@ -52,9 +52,7 @@ def read_npy(source: Source, file: OpenFile, name: str) -> None:
         dtype, shape[::-1] if column_major else shape, file.path, file.descriptor, offset, not element.isnative
     )
     if (needed := offset + stored.nbytes) > file.status.st_size:
-        raise FileError(
-            f"truncated: {file.status.st_size:,} bytes are there, and its header promises {needed:,}", COPY_AGAIN
-        )
+        raise truncated(file, f"its header promises {needed:,}")
     if dtype.storage and needed < file.status.st_size:
         raise FileError(
             f"{file.status.st_size - needed:,} bytes follow its array, as after several np.save calls on one file",

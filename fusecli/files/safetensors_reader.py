@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from fusecli import dtypes
 from fusecli.errors import FileError, concerning
 from fusecli.files.descriptor import path_of
-from fusecli.files.formats import COPY_AGAIN, identify
+from fusecli.files.formats import COPY_AGAIN, identify, truncated
 from fusecli.files.source import OpenFile, Source, check_header_size, check_tensor_count
 from fusecli.files.tensors import FileTensor, Tensor
 
@@ -24,7 +24,7 @@ def read_safetensors(source: Source, file: OpenFile) -> None:
 def _read_header(file: OpenFile) -> tuple[dict[str, Tensor], dict[str, str]]:
     offset = 8 + int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
     if offset > file.status.st_size:
-        raise _truncated(file, f"its header alone needs {offset:,}")
+        raise truncated(file, f"its header alone needs {offset:,}")
     check_header_size(offset)
     tensors: dict[str, Tensor] = {}
     try:
@@ -49,12 +49,8 @@ def _diagnose(file: OpenFile, data_offset: int, error: Exception) -> FileError:
         header = json.loads(os.pread(file.descriptor, data_offset - 8, 8))
         ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
         if (needed := data_offset + max(ends)) > file.status.st_size:
-            return _truncated(file, f"its header promises {needed:,}")
+            return truncated(file, f"its header promises {needed:,}")
     return FileError(f"a damaged safetensors file ({error})", COPY_AGAIN)
-
-
-def _truncated(file: OpenFile, promise: str) -> FileError:
-    return FileError(f"truncated: {file.status.st_size:,} bytes are there, and {promise}", COPY_AGAIN)
 
 
 def read_index(source: Source, file: OpenFile) -> None:

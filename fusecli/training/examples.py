@@ -92,8 +92,7 @@ class Examples:
             check_kept(kept, features[0].shape[0], "--target")
             check_copies_agree(kept[0])
             yield catalog, attach_masks(features, catalog, self._selection, one_clock=False), kept[0].copies[0]
-            for source in catalog.sources:
-                source.check_unchanged()
+            catalog.check_unchanged()
 
     def pools(self, generator: np.random.Generator) -> Iterator[Pool]:
         if len(self.targets) <= self._pool_rows:

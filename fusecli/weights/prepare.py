@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -54,9 +55,14 @@ class _Builder:
             return start._replace(to_memory=[keys[0].encode], to_output=output)
         if self._strategy.absorb:
             return self._absorbed(start, query, keys)
+        # Features of full width share one layer, and so one copy of its matrix.
+        for_tokens = cache(partial(self._layer, self._to_key_and_value))
         return start._replace(
             to_queries=self._layer(query.into(self._to_query)),
-            to_memory=[chain(key.encode, self._layer(key.into(self._to_key_and_value))) for key in keys],
+            to_memory=[
+                chain(key.encode, self._layer(key.into(self._to_key_and_value)) if key.basis else for_tokens())
+                for key in keys
+            ],
             to_output=self._layer(self._to_output),
         )
 
