@@ -342,3 +342,15 @@ def test_the_progress_bar_shows_on_a_terminal_only(arguments, terminal, label):
         assert shown.rindex(b"\x1b[?25h") > shown.rindex(b"\x1b[?25l"), "the cursor stays hidden"
     else:
         assert shown == b""
+
+
+def test_each_shape_in_a_batch_gets_weights_prepared_for_it():
+    shapes = {"1-one-key": (1, 4), "2-few-queries": (300, 1), "3-many-queries": (300, 200)}
+    weights, files = random_weights([40, 40], 32), {}
+    os.mkdir("in")
+    for name, (keys, queries) in shapes.items():
+        files[name] = random_tensors(a=(3, queries, 40), b=(3, keys, 40))
+        save(f"in/{name}.safetensors", files[name])
+    call("fuse", "in", *weights_flags(weights, 4, "ab", "a"), "-o", "out", "--jobs", 1)
+    for name, features in files.items():
+        assert_close(load(f"out/{name}.safetensors")["fused"], reference.fuse(list(features.values()), weights, 4)[0])

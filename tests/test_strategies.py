@@ -118,3 +118,17 @@ def test_the_strategy_that_is_chosen_is_among_those_tested(rows, features, hidde
     strategy, cost = cheapest(Sizes(rows, tokens, widths, hidden, 8, residual))
     assert strategy in strategies_for(sum(tokens[1:]), [strategy.narrow]) and cost >= 0
     assert all(width < hidden for width, narrow in zip(widths, strategy.narrow, strict=True) if narrow)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "widths", "hidden", "expected"),
+    [
+        ((196, 196), (384, 768), 256, {"absorb": False, "narrow": (False, False)}),
+        ((1, 256), (768, 768), 512, {"absorb": True}),
+        ((32, 64), (64, 32), 512, {"absorb": True, "narrow": (True, True)}),
+        ((1, 1), (768, 768), 512, {"one_key": True, "merge_output": True}),
+    ],
+)
+def test_the_shortcut_that_pays_is_chosen(tokens, widths, hidden, expected):
+    strategy, _ = cheapest(Sizes(100_000, tokens, widths, hidden, 8, True))
+    assert {name: getattr(strategy, name) for name in expected} == expected
