@@ -3,16 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fusecli.errors import FusecliError
+from fusecli.base.errors import FusecliError
 
 if TYPE_CHECKING:
-    from fusecli.api.aggregate import aggregate_multiscale
-    from fusecli.api.module import AttentionFusion
+    from fusecli.aggregate.api import aggregate_multiscale
+    from fusecli.fusion.modules import AttentionFusion
 
 __version__ = "0.1.0"
 __all__ = ["AttentionFusion", "FusecliError", "aggregate_multiscale"]
 
-_HOMES = {"aggregate_multiscale": "fusecli.api.aggregate", "AttentionFusion": "fusecli.api.module"}
+_HOMES = {"aggregate_multiscale": "fusecli.aggregate.api", "AttentionFusion": "fusecli.fusion.modules"}
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, settings
 from fusecli.backends.base import Budget
 from fusecli.backends.choice import start_backend
 from fusecli.cli.app import run
-from fusecli.engine import feature
+from fusecli.rows import feature
 
 ROOT = Path(__file__).parent.parent
 FUSECLI = [sys.executable, "-m", "fusecli"]

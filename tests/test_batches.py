@@ -14,7 +14,7 @@ import reference
 from conftest import FUSECLI, call, spawn
 from reference import assert_close, load, random_tensors, random_weights, save, weights_flags
 
-from fusecli.engine import fuse
+from fusecli.fusion import plan as fuse
 
 AVERAGE = ["aggregate", "--mode", "average"]
 FUSE = ["fuse", "--hidden-dim", 8, "--heads", 2]

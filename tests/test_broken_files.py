@@ -20,7 +20,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from reference import random_tensors, random_weights, save
 
-from fusecli import limits
+from fusecli.base import limits
 
 X = random_tensors(x=(3, 4, 5))["x"]
 

@@ -12,7 +12,7 @@ import pytest
 from conftest import ROOT, call
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LAYERS = ["cli", "training", "api", "batch", "engine", "weights", "ops", "backends", "files"]
+LAYERS = ["cli", "learning", "aggregate", "fusion", "batch", "engine", "rows", "backends", "files", "base"]
 
 
 def blocks(page, language):

@@ -11,7 +11,7 @@ from conftest import ROOT, call, needs_gpu
 from reference import assert_close, error_of, load, output_of, random_mask, random_tensors, save
 
 from fusecli import AttentionFusion
-from fusecli.training import examples
+from fusecli.learning import examples
 
 WEIGHTS = "trained.safetensors"
 QUICK = ("--hidden-dim", 16, "--heads", 2, "--learning-rate", 0.01, "--epochs", 12, "--device", "cpu")

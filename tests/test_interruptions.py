@@ -20,7 +20,7 @@ from conftest import FUSECLI, call, spawn
 from reference import random_tensors, save
 from test_batches import AVERAGE, both_commands, contents, make_inputs, statuses, stems_in
 
-from fusecli.machine import usable_cores
+from fusecli.base.cores import usable_cores
 
 # Long sequences make small files slow, so a run spends most of its time with a result half written.
 SLOW = ["fuse", "--hidden-dim", "16", "--heads", "8"]

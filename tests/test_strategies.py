@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_close, output_of, random_mask, random_tensors, random_weights, weights_flags
 
-from fusecli.engine import fuse
-from fusecli.weights.strategy import Sizes, Strategy, cheapest
+from fusecli.fusion import plan as fuse
+from fusecli.fusion.shortcuts.strategy import Sizes, Strategy, cheapest
 
 HIDDEN, HEADS = 24, 3
 SHAPES = {

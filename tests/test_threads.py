@@ -9,7 +9,7 @@ from reference import error_of
 from fusecli.backends.base import Budget
 from fusecli.backends.choice import start_backend
 from fusecli.backends.numpy_backend import NumpyBackend
-from fusecli.machine import usable_cores
+from fusecli.base.cores import usable_cores
 
 
 @pytest.mark.skipif(usable_cores() < 2, reason="one core runs one block at a time")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from fusecli.dtypes import DType
+from fusecli.base.dtypes import DType
 
 Array = Any  # the backend's own array. Indexing, arithmetic, @, reshape, swapaxes and sum are the same on all.
 Mask = np.ndarray  # True where a step is real. Masks are small, and stay on the host.

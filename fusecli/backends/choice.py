@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fusecli.backends.base import Backend
 from fusecli.backends.numpy_backend import NumpyBackend
-from fusecli.errors import DeviceError, UsageError
+from fusecli.base.errors import DeviceError, UsageError
 
 # Measured on the machines in docs/performance.md.
 _CORE_FLOPS = 80e9

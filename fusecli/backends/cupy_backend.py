@@ -12,9 +12,9 @@ from fusecli.backends import base
 from fusecli.backends.base import Array
 from fusecli.backends.numpy_backend import NumpyOps
 from fusecli.backends.staging import HostBuffer, LanePool, forbid_tf32, missing_device, out_of_memory
-from fusecli.dtypes import DType
-from fusecli.errors import DeviceError
-from fusecli.minifloats import decode, encode
+from fusecli.base.dtypes import DType
+from fusecli.base.errors import DeviceError
+from fusecli.base.minifloats import decode, encode
 
 
 @contextmanager

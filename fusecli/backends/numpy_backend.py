@@ -8,8 +8,8 @@ import numpy as np
 
 from fusecli.backends import base
 from fusecli.backends.base import Array, Lane, Mask
-from fusecli.dtypes import F64, DType
-from fusecli.minifloats import decode, encode
+from fusecli.base.dtypes import F64, DType
+from fusecli.base.minifloats import decode, encode
 
 # BLAS adds one step after another, so its rounding grows with their number. Longer sums are made in two levels.
 _STEPS_PER_SUM = 256

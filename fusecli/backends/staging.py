@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from fusecli.backends.base import Lane
-from fusecli.errors import DeviceError
+from fusecli.base.errors import DeviceError
 
 
 def forbid_tf32() -> None:

@@ -9,8 +9,8 @@ import torch
 from fusecli.backends import base
 from fusecli.backends.staging import HostBuffer, LanePool, forbid_tf32, missing_device, out_of_memory
 from fusecli.backends.torch_ops import TorchOps
-from fusecli.dtypes import DType
-from fusecli.errors import DeviceError
+from fusecli.base.dtypes import DType
+from fusecli.base.errors import DeviceError
 
 
 def start_device(name: str) -> torch.device:

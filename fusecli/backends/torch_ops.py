@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusecli.backends.base import Mask
-from fusecli.dtypes import DType
+from fusecli.base.dtypes import DType
 
 
 class TorchOps:

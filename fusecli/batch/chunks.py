@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
+from fusecli.base.errors import FusecliError
 from fusecli.engine.job import Job, Outcome, Runner
-from fusecli.errors import FusecliError
 
 Chunk = Sequence[Job]
 Submit = Callable[[Chunk], Future]

@@ -8,9 +8,9 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
+from fusecli.base.errors import FusecliError
 from fusecli.batch.chunks import Chunk, Result, completed, failed, run_chunk
 from fusecli.engine.job import Job, Outcome, Runner
-from fusecli.errors import FusecliError
 
 _WINDOW = 4096  # chunks in flight: enough for a cluster that grows
 

@@ -4,9 +4,9 @@ import os
 import sys
 from functools import cache
 
+from fusecli.base.errors import FileError, UsageError
 from fusecli.batch.discovery import Found
 from fusecli.engine.job import Job
-from fusecli.errors import FileError, UsageError
 from fusecli.files.formats import split_name
 from fusecli.files.inputs import STANDARD_STREAM, is_stream
 

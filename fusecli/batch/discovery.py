@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from fusecli.errors import FileError, InputError, UsageError, concerning
+from fusecli.base.errors import FileError, InputError, UsageError, os_errors_as
+from fusecli.base.text import listed, natural_key
 from fusecli.files.formats import split_name
 from fusecli.files.inputs import STANDARD_STREAM, Input, find_input
 from fusecli.files.overwrite import earlier_record, file_id, file_ids
-from fusecli.names import listed, natural_key
 
 _NOT_INPUTS = (".weights.safetensors", ".aggregated.safetensors", ".fused.safetensors")
 
@@ -63,7 +63,7 @@ def find_inputs(options: InputOptions, output: str | None, spools: ExitStack) ->
 
 def _read_list(path: str, null: bool) -> list[str]:
     source = sys.stdin.fileno() if path == STANDARD_STREAM else path
-    with concerning(path), open(source, "rb") as file:
+    with os_errors_as(path), open(source, "rb") as file:
         text = os.fsdecode(file.read().removeprefix(BOM_UTF8))
     if not null and "\0" in text:
         raise InputError(
@@ -106,7 +106,7 @@ def _search(folder: str, output: str | None) -> list[str]:
 
 
 def _is_merged_result(path: str) -> bool:
-    with concerning(path):
+    with os_errors_as(path):
         return (
             os.path.isfile(path) and (record := earlier_record(path)) is not None and (not record or "merged" in record)
         )
@@ -118,7 +118,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def _walk(root: str, below: str, left_out: set[tuple[int, int]], ancestors: set[tuple[int, int]]) -> Iterator[str]:
     folder = os.path.join(root, below)
-    with concerning(folder), os.scandir(folder) as listing:
+    with os_errors_as(folder), os.scandir(folder) as listing:
         entries = [(entry.name, _is_folder(entry)) for entry in listing]
     for name, is_folder in sorted(entries, key=lambda entry: natural_key(entry[0])):
         path = os.path.join(below, name)

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from fusecli.backends.choice import Work
+from fusecli.base.errors import FileError, InputError, as_fusecli_error
+from fusecli.base.text import listed, shape_text
 from fusecli.engine.job import Job, Outcome, Runner, describe_sources, plan_file
 from fusecli.engine.plan import Plan
 from fusecli.engine.summary import summarize
-from fusecli.errors import FileError, InputError, as_fusecli_error
 from fusecli.files.provenance import Record
 from fusecli.files.writer import TensorSpec
-from fusecli.names import listed, shape_text
 
 
 def merge(runner: Runner, jobs: Sequence[Job], progress: Callable[[Job, float], None]) -> Iterator[tuple[Job, Outcome]]:

@@ -11,9 +11,9 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, suppress
 
+from fusecli.base.signals import SIGNALS, handle_signals, in_any_case
 from fusecli.batch.chunks import Chunk, Result, completed, failed, run_chunk
 from fusecli.engine.job import Outcome, Runner
-from fusecli.stopping import SIGNALS, handle_signals, in_any_case
 
 _worker_runner: Runner
 

@@ -9,13 +9,13 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from fusecli.backends.choice import Work
+from fusecli.base.errors import FusecliError, UsageError
+from fusecli.base.signals import in_any_case
 from fusecli.engine.job import Job, Outcome, Runner
 from fusecli.engine.plan import Plan
-from fusecli.errors import FusecliError, UsageError
 from fusecli.files.atomic import folder_of, sweep
 from fusecli.files.inputs import STANDARD_STREAM, is_stream
 from fusecli.files.overwrite import FileId, file_id, file_ids, holds_data
-from fusecli.stopping import in_any_case
 
 # Small jobs travel to a worker together, which costs far less than one message each.
 _CHUNK_BYTES = 8 << 20

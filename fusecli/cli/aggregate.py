@@ -3,12 +3,12 @@
 from contextlib import ExitStack
 from typing import Annotated
 
+from fusecli.aggregate.plan import Aggregation
+from fusecli.aggregate.recipe import MODES, Recipe, parse_modes
 from fusecli.batch.discovery import find_inputs
 from fusecli.cli.command import Group
 from fusecli.cli.options import Running, option
 from fusecli.cli.running import Narrator, prepare_run
-from fusecli.engine.aggregate import Aggregation
-from fusecli.ops.recipe import MODES, Recipe, parse_modes
 
 EXAMPLE = "fusecli aggregate scales.safetensors --mode average -o pooled.safetensors"
 _PANEL = "Aggregation"

@@ -8,9 +8,9 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from fusecli import __version__
+from fusecli.base.errors import as_fusecli_error
 from fusecli.cli.console import show_error
 from fusecli.cli.plain_values import PlainValuesCommand
-from fusecli.errors import as_fusecli_error
 
 _CLOSED_PIPE = 141
 

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
-from fusecli.errors import FusecliError, concerning
-from fusecli.names import printable
+from fusecli.base.errors import FusecliError, os_errors_as
+from fusecli.base.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -27,7 +27,7 @@ def rich_console(stream: TextIO) -> "Console":
 
 
 def write_line(text: str, stream: TextIO) -> None:
-    with concerning("the report", "can't be written"):
+    with os_errors_as("the report", "can't be written"):
         stream.write(f"{text}\n")
         stream.flush()
 

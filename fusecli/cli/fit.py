@@ -5,6 +5,9 @@ from contextlib import ExitStack
 from typing import Annotated
 
 from fusecli.backends.choice import Placement
+from fusecli.base.errors import UsageError
+from fusecli.base.signals import in_any_case
+from fusecli.base.text import counted
 from fusecli.batch.discovery import find_inputs
 from fusecli.cli.command import Group
 from fusecli.cli.options import Device, Force, Inputs, Report, Tensors, Threads, option
@@ -13,12 +16,9 @@ from fusecli.cli.report import seconds_text
 from fusecli.cli.weight_options import HIDDEN_DIM, SEED, Architecture, Design
 from fusecli.cli.weights_report import show_weights
 from fusecli.engine.job import Job
-from fusecli.errors import UsageError
-from fusecli.names import counted
-from fusecli.stopping import in_any_case
-from fusecli.training.examples import Examples
-from fusecli.training.settings import Settings
-from fusecli.weights.storage import check_weights_name, check_weights_target, save_weights
+from fusecli.fusion.storage import check_weights_name, check_weights_target, save_weights
+from fusecli.learning.examples import Examples
+from fusecli.learning.settings import Settings
 
 EXAMPLE = "fusecli fit features.safetensors --target labels --hidden-dim 64 -o fusion.weights.safetensors"
 _PANEL = "Training"
@@ -75,8 +75,8 @@ def command(
         settings.validation_rows(len(examples.targets))
         check_weights_target(path, None, force, examples.files)
 
-        from fusecli.training.loop import Score
-        from fusecli.training.placement import train
+        from fusecli.learning.loop import Score
+        from fusecli.learning.placement import train
 
         bar = Bar(settings.epochs, not reporting.quiet, in_bytes=False)
 

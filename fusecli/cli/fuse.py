@@ -7,17 +7,17 @@ from dataclasses import replace
 from typing import Annotated
 
 from fusecli.backends.choice import has_gpu_driver
+from fusecli.base.errors import UsageError
 from fusecli.batch.discovery import Found, find_inputs
-from fusecli.batch.sidecar import find_sidecar
 from fusecli.cli.console import Printer
 from fusecli.cli.options import Running, option
 from fusecli.cli.running import Narrator, prepare_run
+from fusecli.cli.sidecar import find_sidecar
 from fusecli.cli.weight_options import HIDDEN_DIM, SEED, Architecture, Design, Prefix
-from fusecli.engine.fuse import Fusion, FusionPlan
 from fusecli.engine.job import Job
-from fusecli.errors import UsageError
 from fusecli.files.overwrite import FileId
-from fusecli.weights.storage import check_weights_name, check_weights_target, save_weights
+from fusecli.fusion.plan import Fusion, FusionPlan
+from fusecli.fusion.storage import check_weights_name, check_weights_target, save_weights
 
 EXAMPLE = "fusecli fuse features.safetensors --weights last.ckpt --features rgb,depth --query rgb --heads 4"
 

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from importlib.util import find_spec
 from itertools import accumulate, pairwise
 
-from fusecli.engine.fuse import FusionPlan
+from fusecli.base.errors import FileError, FusecliError, InputError, UsageError, os_errors_as
+from fusecli.base.text import printable
 from fusecli.engine.plan import Findings
-from fusecli.errors import FileError, FusecliError, InputError, UsageError, concerning
 from fusecli.files.atomic import whole_file
 from fusecli.files.overwrite import FORCE_HINT, FileId, holds_data
-from fusecli.names import printable
+from fusecli.fusion.plan import FusionPlan
 
 _TITLE = "fusecli attention"  # in the picture's metadata, by which an earlier plot is known
 
@@ -25,7 +25,7 @@ def check_name(path: str) -> None:
 def check_target(path: str, plan: FusionPlan, force: bool, protected: Collection[FileId]) -> None:
     if len(plan.features) < 2:
         raise InputError("with one feature there is no attention to draw", "Drop --plot.")
-    with concerning(path, "can't be written"):
+    with os_errors_as(path, "can't be written"):
         if holds_data(path, protected) and not force:
             with open(path, "rb") as file:
                 if _TITLE.encode() not in file.read(2048):

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
+from fusecli.base.errors import InputError, blame_file
+from fusecli.base.text import listed
 from fusecli.cli.options import Force, Report, Texts, option
 from fusecli.cli.weight_options import Design, Prefix
 from fusecli.cli.weights_report import show_weights
-from fusecli.engine.pairing import check_positions, query_position
-from fusecli.errors import InputError, naming
-from fusecli.names import listed
-from fusecli.weights.storage import check_weights_name, check_weights_target, save_weights
+from fusecli.fusion.pairing import check_positions, query_position
+from fusecli.fusion.storage import check_weights_name, check_weights_target, save_weights
 
 EXAMPLE = "fusecli import-weights last.ckpt --features rgb,depth --query rgb --heads 4 -o fusion.weights.safetensors"
 
@@ -33,7 +33,7 @@ def command(
     check_weights_name(path)
     weights, files = design.load(checkpoint, prefix)
     names = _names(features, len(weights.widths)) or weights.features or ()
-    with naming(checkpoint):
+    with blame_file(checkpoint):
         if len(set(names)) != len(weights.widths) or len(names) != len(weights.widths):
             raise InputError(
                 f"the weights take features of widths {listed(weights.widths)}, "

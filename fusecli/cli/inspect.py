@@ -9,18 +9,18 @@ from typing import Annotated, Any
 
 import typer
 
+from fusecli.base.errors import FusecliError, as_fusecli_error, os_errors_as
+from fusecli.base.text import counted, listed, shape_text, size_text
+from fusecli.cli.advice import Advice, advise
 from fusecli.cli.console import Printer, print_json, show_error
 from fusecli.cli.options import Threads, option
-from fusecli.engine.advice import Advice, advise
-from fusecli.engine.catalog import Catalog
-from fusecli.engine.pairing import with_heads
-from fusecli.engine.statistics import measure
-from fusecli.errors import FusecliError, as_fusecli_error, concerning
 from fusecli.files.inputs import Input, find_input, open_input
+from fusecli.files.statistics import measure
 from fusecli.files.tensors import Tensor
-from fusecli.names import counted, listed, shape_text, size_text
-from fusecli.weights.model import Weights
-from fusecli.weights.storage import SIDECAR_NAME, load_weights
+from fusecli.fusion.pairing import with_heads
+from fusecli.fusion.storage import SIDECAR_NAME, load_weights
+from fusecli.fusion.weights import Weights
+from fusecli.rows.catalog import Catalog
 
 EXAMPLE = "fusecli inspect features.safetensors --stats"
 _STATISTICS = ("min", "max", "mean", "std", "nan", "inf")
@@ -53,7 +53,7 @@ def command(
 
 
 def _examine(given: Input, stats: bool, threads: int) -> Facts:
-    with open_input(given, checkpoint=given.path.endswith(".ckpt")) as source, concerning(given.path):
+    with open_input(given, checkpoint=given.path.endswith(".ckpt")) as source, os_errors_as(given.path):
         catalog = Catalog([source], [given.stem])
         tensors = [
             {

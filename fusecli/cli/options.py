@@ -5,18 +5,18 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
 
-from fusecli import dtypes
 from fusecli.backends.choice import Placement
+from fusecli.base import dtypes
+from fusecli.base.cores import usable_cores
+from fusecli.base.errors import UsageError
 from fusecli.batch.destinations import check_output_name
 from fusecli.batch.discovery import InputOptions
 from fusecli.batch.run import BatchOptions
 from fusecli.cli.command import Group
-from fusecli.engine.mask_names import AUTOMATIC
-from fusecli.engine.options import LAYOUTS, OutputOptions, Selection
-from fusecli.errors import UsageError
 from fusecli.files.writer import is_npy
-from fusecli.machine import usable_cores
-from fusecli.ops.padding import MaskKind
+from fusecli.rows.mask_names import AUTOMATIC
+from fusecli.rows.options import LAYOUTS, OutputOptions, Selection
+from fusecli.rows.padding import MaskKind
 
 Texts = list[str] | None
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from fusecli.base.text import listed, size_text
 from fusecli.cli.console import Cell, Printer
 from fusecli.engine.job import Job, Outcome
 from fusecli.engine.summary import Line, Summary
-from fusecli.names import listed, size_text
 
 _ROLE_STYLES = {"result": "bold green", "also": "green", "kept": "green", "query": "bold magenta"}
 _MOST_LEFT_OUT = 40

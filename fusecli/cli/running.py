@@ -4,6 +4,9 @@ import sys
 import time
 from collections import Counter
 
+from fusecli.base.errors import FusecliError
+from fusecli.base.signals import in_any_case
+from fusecli.base.text import counted
 from fusecli.batch.destinations import assign_outputs
 from fusecli.batch.discovery import Found
 from fusecli.batch.run import Run
@@ -14,10 +17,7 @@ from fusecli.cli.report import show_job, show_summary, speed_text
 from fusecli.engine.job import Job, Outcome, Runner
 from fusecli.engine.plan import Operation
 from fusecli.engine.summary import Line
-from fusecli.errors import FusecliError
 from fusecli.files.overwrite import FileId
-from fusecli.names import counted
-from fusecli.stopping import in_any_case
 
 
 def prepare_run(operation: Operation, found: Found, options: RunOptions, protected: set[FileId]) -> Run:

@@ -2,15 +2,15 @@
 
 from typing import Annotated, NamedTuple
 
-from fusecli import limits
+from fusecli.base import limits
+from fusecli.base.errors import InputError, UsageError, blame_file
 from fusecli.cli.command import Group
 from fusecli.cli.options import option
-from fusecli.engine.pairing import with_heads
-from fusecli.errors import InputError, UsageError, naming
 from fusecli.files.overwrite import FileId
-from fusecli.ops.fusion import check_heads
-from fusecli.weights.model import DEFAULT_HEADS, NewWeights, Weights
-from fusecli.weights.storage import load_weights
+from fusecli.fusion.formula import check_heads
+from fusecli.fusion.pairing import with_heads
+from fusecli.fusion.storage import load_weights
+from fusecli.fusion.weights import DEFAULT_HEADS, NewWeights, Weights
 
 
 class Architecture(NamedTuple):
@@ -30,7 +30,7 @@ class Architecture(NamedTuple):
         if self.norm not in (None, weights.norm):
             flag, have = ("--norm", "have no") if self.norm else ("--no-norm", "were trained with")
             raise InputError(f"{flag} contradicts the weights, which {have} norms", f"Drop {flag}.", path)
-        with naming(path):
+        with blame_file(path):
             return with_heads(weights, self.heads), files
 
 

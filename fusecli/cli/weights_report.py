@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from fusecli.cli.console import Printer, print_json
 from fusecli.cli.options import Reporting
-from fusecli.weights.model import Weights
+from fusecli.fusion.weights import Weights
 
 
 def show_weights(

@@ -1,1 +1,1 @@
-"""One job: choose tensors and masks, plan from headers, stream blocks."""
+"""One job: its plan, its stream of blocks, and its summary. It names no operation."""

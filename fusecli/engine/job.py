@@ -9,17 +9,17 @@ from typing import Literal, NamedTuple
 
 from fusecli.backends.base import Backend
 from fusecli.backends.choice import Placement, Work, start_backend
-from fusecli.engine.catalog import Catalog
-from fusecli.engine.options import OutputOptions, Selection
+from fusecli.base.errors import DeviceError, FusecliError, as_fusecli_error, blame_file, os_errors_as
 from fusecli.engine.plan import Findings, Operation, Plan
 from fusecli.engine.stream import Progress, stream
 from fusecli.engine.summary import Summary, summarize
-from fusecli.errors import DeviceError, FusecliError, as_fusecli_error, concerning, naming
 from fusecli.files import provenance
 from fusecli.files.atomic import whole_file
 from fusecli.files.inputs import STANDARD_STREAM, Input, is_stream, open_input
 from fusecli.files.overwrite import FileId, check_replaceable, holds_data
 from fusecli.files.writer import FilePlan, TensorSpec, Writer, is_npy, plan_npy, plan_safetensors
+from fusecli.rows.catalog import Catalog
+from fusecli.rows.options import OutputOptions, Selection
 
 
 class Job(NamedTuple):
@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
 
 @contextmanager
 def open_catalog(job: Job) -> Iterator[Catalog]:
-    with ExitStack() as stack, concerning(job.label):
+    with ExitStack() as stack, os_errors_as(job.label):
         sources = [stack.enter_context(open_input(given)) for given in job.inputs]
         yield Catalog(sources, [given.stem for given in job.inputs])
 
@@ -129,13 +129,13 @@ class Runner:
             else:
                 check_replaceable(job.output, record, named=job.named, force=self.output.force, protected=protected)
 
-        with concerning(job.output, "can't be written"):
+        with os_errors_as(job.output, "can't be written"):
             check()
         if self.output.dry_run:
             yield None
             return
         # The check is made again at the end, since another run may have written there meanwhile.
-        with whole_file(job.output, check) as descriptor, naming(job.label):
+        with whole_file(job.output, check) as descriptor, blame_file(job.label):
             yield Writer.start(descriptor, file)
 
     def compute(self, plan: Plan, writer: Writer, progress: Progress | None) -> tuple[Findings, Backend]:

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from fusecli.backends.base import Backend
-from fusecli.dtypes import F32, F64, DType
-from fusecli.engine.catalog import Catalog
-from fusecli.engine.feature import Feature
-from fusecli.engine.kept import Kept
-from fusecli.engine.options import OutputOptions, Selection
-from fusecli.engine.reading import describe_reading
+from fusecli.base.dtypes import F32, F64, DType
+from fusecli.base.errors import InputError
 from fusecli.engine.worker import Worker
-from fusecli.errors import InputError
 from fusecli.files.provenance import Record
 from fusecli.files.writer import TensorSpec
+from fusecli.rows.catalog import Catalog
+from fusecli.rows.feature import Feature
+from fusecli.rows.kept import Kept
+from fusecli.rows.options import OutputOptions, Selection
+from fusecli.rows.reading import describe_reading
 
 OUTPUT_MASK = "attention_mask"  # the automatic name, so that the next command uses it unasked
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 from fusecli.backends.base import Backend
-from fusecli.engine.kept import copy_kept
 from fusecli.engine.plan import Findings, Plan, Schedule
 from fusecli.engine.worker import Worker
 from fusecli.files.writer import Writer
+from fusecli.rows.kept import copy_kept
 
 Progress = Callable[[float], None]  # is given the share of the job that is done
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fusecli.base.text import listed
 from fusecli.engine.plan import Plan
-from fusecli.names import listed
 
 
 class Line(NamedTuple):

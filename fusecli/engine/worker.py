@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fusecli.backends.base import Array, Lane
-from fusecli.dtypes import BF16, F16, F32, F64, DType
-from fusecli.engine.feature import Feature
-from fusecli.errors import InputError
+from fusecli.base.dtypes import BF16, F16, F32, F64, DType
+from fusecli.base.errors import InputError
+from fusecli.base.minifloats import decode
+from fusecli.base.slicing import Box, cut
 from fusecli.files.writer import TensorSpec, Writer
-from fusecli.minifloats import decode
-from fusecli.slicing import Box, cut
+from fusecli.rows.feature import Feature
 
 # The smallest magnitudes that round to infinity, the short types being reached by way of float32.
 _OVERFLOWS_AT = {F16: 65520 - 2**-9, BF16: (2 - 2**-8 - 2**-24) * 2.0**127, F32: (2 - 2**-24) * 2.0**127, F64: math.inf}

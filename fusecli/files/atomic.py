@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from fusecli.errors import concerning
+from fusecli.base.errors import os_errors_as
+from fusecli.base.signals import if_stopped
 from fusecli.files.inputs import STANDARD_STREAM, is_stream
-from fusecli.stopping import if_stopped
 
 _SCRAP = re.compile(r"\.fusecli-[0-9a-f]{16}\.partial")
 
@@ -23,7 +23,7 @@ _SCRAP = re.compile(r"\.fusecli-[0-9a-f]{16}\.partial")
 @contextmanager
 def whole_file(path: str, last_check: Callable[[], None] = lambda: None) -> Iterator[int]:
     """A descriptor to write to. What it holds reaches `path` only if the block and `last_check` raise nothing."""
-    with concerning(path, "can't be written"), _spooled(path) if is_stream(path) else _renamed(path) as descriptor:
+    with os_errors_as(path, "can't be written"), _spooled(path) if is_stream(path) else _renamed(path) as descriptor:
         yield descriptor
         last_check()
 

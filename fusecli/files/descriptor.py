@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusecli.errors import FileError
-from fusecli.slicing import Box, extent
+from fusecli.base.errors import FileError
+from fusecli.base.slicing import Box, extent
 
 
 def runs(shape: Sequence[int], box: Box) -> tuple[Sequence[int], int]:

@@ -2,9 +2,9 @@
 
 import os
 
-from fusecli.errors import FileError
+from fusecli.base.errors import FileError
+from fusecli.base.text import counted
 from fusecli.files.source import OpenFile
-from fusecli.names import counted
 
 INDEX_SUFFIX = ".safetensors.index.json"
 _BY_SUFFIX = {

@@ -7,7 +7,7 @@ import sys
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from fusecli.errors import UsageError, concerning
+from fusecli.base.errors import UsageError, os_errors_as
 from fusecli.files.formats import identify, split_name
 from fusecli.files.safetensors_reader import read_index, read_safetensors
 from fusecli.files.source import Source
@@ -29,7 +29,7 @@ def find_input(path: str, spools: ExitStack, stem: str | None = None) -> Input:
 
     if path == STANDARD_STREAM and sys.stdin.isatty():
         raise UsageError("- means standard input, but that is a terminal", "Pipe a file in, or name one.")
-    with concerning(path, "can't be copied to the temporary folder (TMPDIR)"):
+    with os_errors_as(path, "can't be copied to the temporary folder (TMPDIR)"):
         spool = spools.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
         with (
             open(
@@ -56,7 +56,7 @@ def open_input(given: Input, checkpoint: bool = False) -> Source:
     """Read the header. The libraries for the rarer formats load only when one is met."""
     source = Source(given.path)
     try:
-        with concerning(given.path):
+        with os_errors_as(given.path):
             file = source.open(given.path, given.spool)
             source.format = identify(file)
             if source.format == "safetensors":

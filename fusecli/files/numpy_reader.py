@@ -11,8 +11,8 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from fusecli import dtypes
-from fusecli.errors import FileError, FusecliError
+from fusecli.base import dtypes
+from fusecli.base.errors import FileError, FusecliError
 from fusecli.files.formats import COPY_AGAIN, truncated
 from fusecli.files.source import OpenFile, Source, check_expansion, check_tensor_count
 from fusecli.files.tensors import DeferredTensor, FileTensor, MemoryTensor, Tensor, reverse_axes

@@ -6,8 +6,8 @@ import stat
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from fusecli import limits
-from fusecli.errors import FileError
+from fusecli.base import limits
+from fusecli.base.errors import FileError
 from fusecli.files.provenance import METADATA_KEY, RESULT_OPERATIONS, Record
 
 FileId = tuple[int, int]

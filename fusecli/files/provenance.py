@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from fusecli.errors import FileError
+from fusecli.base.errors import FileError
 from fusecli.files.source import OpenFile
 
 FORMAT_VERSION = 1

@@ -9,8 +9,8 @@ from pathlib import PurePosixPath
 
 from safetensors import SafetensorError, safe_open
 
-from fusecli import dtypes
-from fusecli.errors import FileError, concerning
+from fusecli.base import dtypes
+from fusecli.base.errors import FileError, os_errors_as
 from fusecli.files.descriptor import path_of
 from fusecli.files.formats import COPY_AGAIN, identify, truncated
 from fusecli.files.source import OpenFile, Source, check_header_size, check_tensor_count
@@ -68,7 +68,7 @@ def read_index(source: Source, file: OpenFile) -> None:
 
     for shard, names in names_by_shard.items():
         path = _shard_path(file.path, shard)
-        with concerning(path, f"unreadable shard of {file.path}"):
+        with os_errors_as(path, f"unreadable shard of {file.path}"):
             if identify(opened := source.open(path)) != "safetensors":
                 raise FileError(
                     "this shard isn't a safetensors file", "Name the .pt shard that holds your tensors instead."

@@ -5,10 +5,10 @@ import stat
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from fusecli import limits
-from fusecli.errors import FileError
+from fusecli.base import limits
+from fusecli.base.errors import FileError
+from fusecli.base.text import size_text
 from fusecli.files.tensors import Tensor
-from fusecli.names import size_text
 
 
 class OpenFile(NamedTuple):

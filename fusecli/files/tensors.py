@@ -8,11 +8,11 @@ from typing import IO
 
 import numpy as np
 
-from fusecli.dtypes import DType
-from fusecli.errors import concerning
+from fusecli.base.dtypes import DType
+from fusecli.base.errors import os_errors_as
+from fusecli.base.minifloats import decode
+from fusecli.base.slicing import Box, cut, extent
 from fusecli.files.descriptor import read_exactly, runs, write_box
-from fusecli.minifloats import decode
-from fusecli.slicing import Box, cut, extent
 
 Starts = Sequence[int] | np.ndarray
 Allocate = Callable[[int, str], np.ndarray]  # called as np.empty(count, dtype) is
@@ -66,7 +66,7 @@ class FileTensor(Tensor):
         self._path, self._descriptor, self._offset, self._big_endian = path, descriptor, offset, big_endian
 
     def gather(self, starts: Starts, length: int, into: np.ndarray) -> None:
-        with concerning(self._path):
+        with os_errors_as(self._path):
             if len(starts) == 1:
                 read_exactly(self._descriptor, into.view("u1").data, self._offset + int(starts[0]) * into.itemsize)
             elif np.ptp(spread := np.asarray(starts)) * into.itemsize < len(starts) * CALL_BYTES:
@@ -135,6 +135,6 @@ def reverse_axes(tensor: Tensor, path: str, scratch: IO[bytes]) -> Tensor:
     shape = tensor.shape[::-1]
     for box in product(*map(cut, tensor.shape, sides)):
         values = tensor.read(tensor.shape, box)
-        with concerning(path, "can't be reordered in the temporary folder"):
+        with os_errors_as(path, "can't be reordered in the temporary folder"):
             write_box(scratch.fileno(), 0, shape, box[::-1], values.T)
     return FileTensor(tensor.dtype, shape, path, scratch.fileno(), 0)

@@ -7,8 +7,8 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-from fusecli import dtypes, limits
-from fusecli.errors import FileError
+from fusecli.base import dtypes, limits
+from fusecli.base.errors import FileError
 from fusecli.files.numpy_reader import open_archive
 from fusecli.files.source import OpenFile, Source, check_expansion
 from fusecli.files.tensors import DeferredTensor, MemoryTensor, Tensor

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from fusecli.errors import FileError
+from fusecli.base.errors import FileError
 from fusecli.files.descriptor import path_of
 from fusecli.files.formats import COPY_AGAIN
 from fusecli.files.source import OpenFile

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusecli.dtypes import BF16, DType
-from fusecli.errors import InputError
+from fusecli.base.dtypes import BF16, DType
+from fusecli.base.errors import InputError
+from fusecli.base.slicing import Box
+from fusecli.base.text import listed
 from fusecli.files.descriptor import write_box, write_exactly
 from fusecli.files.source import check_header_size
-from fusecli.names import listed
-from fusecli.slicing import Box
 
 _PREALLOCATE_BYTES = 1 << 20
 

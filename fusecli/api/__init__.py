@@ -1,1 +1,0 @@
-"""The two operations as Python calls on arrays in memory."""

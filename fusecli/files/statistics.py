@@ -1,0 +1,73 @@
+"""A tensor's statistics, streamed."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from fusecli.base.minifloats import decode
+from fusecli.base.slicing import cut
+from fusecli.files.tensors import Tensor
+
+_PIECE_ELEMENTS = 1 << 18
+_PIECES_PER_TASK = 32
+
+
+class Statistics(NamedTuple):
+    """All but the last two are over the finite values."""
+
+    finite: int = 0
+    minimum: float = math.inf
+    maximum: float = -math.inf
+    mean: float = 0.0
+    squared_deviations: float = 0.0
+    nan: int = 0
+    infinite: int = 0
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(self.squared_deviations / self.finite)
+
+
+def measure(tensor: Tensor, threads: int) -> Statistics:
+    pool = ThreadPoolExecutor(threads)
+    try:
+        stretches = cut(math.prod(tensor.shape), _PIECE_ELEMENTS * _PIECES_PER_TASK)
+        return reduce(_joined, pool.map(partial(_measure_stretch, tensor), stretches), Statistics())
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _measure_stretch(tensor: Tensor, stretch: slice) -> Statistics:
+    stored = (tensor.read((math.prod(tensor.shape),), (piece,)) for piece in cut(stretch, _PIECE_ELEMENTS))
+    with np.errstate(all="ignore"):
+        return reduce(_joined, (_measure_values(decode(bits, tensor.dtype)) for bits in stored))
+
+
+def _measure_values(values: np.ndarray) -> Statistics:
+    lowest, highest = values.min().item(), values.max().item()
+    if not (math.isfinite(lowest) and math.isfinite(highest)):
+        finite, nan = values[np.isfinite(values)], int(np.count_nonzero(np.isnan(values)))
+        rest = _measure_values(finite) if len(finite) else Statistics()
+        return rest._replace(nan=nan, infinite=len(values) - len(finite) - nan)
+    centred = values.astype("f8")
+    mean = float(centred.mean())
+    centred -= mean
+    return Statistics(len(values), lowest + 0, highest + 0, mean, float(centred @ centred))
+
+
+def _joined(left: Statistics, right: Statistics) -> Statistics:
+    """Joining deviations about each part's own mean loses no digits to a large offset."""
+    count, gap = left.finite + right.finite, right.mean - left.mean
+    share = right.finite / max(1, count)
+    return Statistics(
+        count,
+        min(left.minimum, right.minimum),
+        max(left.maximum, right.maximum),
+        left.mean + gap * share,
+        left.squared_deviations + right.squared_deviations + left.finite * share * gap * gap,
+        left.nan + right.nan,
+        left.infinite + right.infinite,
+    )

@@ -1,0 +1,1 @@
+"""Fusing features: the formulas, their weights, and the torch modules."""

@@ -1,0 +1,1 @@
+"""Exact rearrangements of the attention fusion that take less work."""

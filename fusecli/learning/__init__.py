@@ -1,0 +1,1 @@
+"""Splits and scores, `probe` and `fit`."""

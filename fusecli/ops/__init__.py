@@ -1,1 +1,0 @@
-"""The formulas: aggregation and attention fusion. No I/O."""

@@ -1,0 +1,1 @@
+"""From a file's tensors to rows of real steps."""

@@ -1,1 +1,0 @@
-"""Training fusion weights on cached features."""

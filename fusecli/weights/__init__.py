@@ -1,1 +1,0 @@
-"""Finding, checking, initialising, preparing and saving fusion weights."""
