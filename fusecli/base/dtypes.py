@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 class DType(NamedTuple):
     name: str
     bits: int
-    kind: Literal["float", "integer", "unsupported", "object"]
+    kind: Literal["float", "integer", "text", "unsupported", "object"]
     storage: str  # a NumPy type of the same size, which holds the bits where NumPy lacks the type
     common_name: str
 
@@ -22,6 +22,7 @@ BF16 = DType("BF16", 16, "float", "i2", "bfloat16")
 F8_E4M3 = DType("F8_E4M3", 8, "float", "i1", "float8_e4m3fn")
 F8_E5M2 = DType("F8_E5M2", 8, "float", "i1", "float8_e5m2")
 BOOL = DType("BOOL", 8, "integer", "?", "bool")
+TEXT = DType("TEXT", 0, "text", "", "text")
 OBJECT = DType("object", 0, "object", "", "object")
 
 _ALL = [
@@ -37,10 +38,13 @@ _ALL = [
     DType("F4", 4, "unsupported", "", "float4"),
 ]
 BY_NAME = {dtype.name: dtype for dtype in _ALL}
+I64, U8 = BY_NAME["I64"], BY_NAME["U8"]
 _BY_COMMON_NAME = {dtype.common_name: dtype for dtype in _ALL}
 
 
 def from_common_name(name: str) -> DType:
     """The type that NumPy and torch call `name`. Types that safetensors lacks can be listed but not read."""
-    kind: Literal["unsupported", "object"] = "unsupported" if name.startswith(("float", "complex")) else "object"
+    # NumPy saves bfloat16 and the 8-bit floats as voids, which are then features that can't be read.
+    is_numeric = name.startswith(("float", "complex")) or name in ("void8", "void16")
+    kind: Literal["unsupported", "object"] = "unsupported" if is_numeric else "object"
     return _BY_COMMON_NAME.get(name) or DType(name, 0, kind, "", name)

@@ -1,20 +1,41 @@
-"""Every failure that a user can cause: a file, a cause with its values, and a remedy."""
+"""Every failure that a user can cause: a file, a cause with its values, and a remedy.
+
+A message names an option as the command line does; `fusecli.base.spelling` respells it for Python.
+"""
 
 import errno
 import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fusecli.base.text import shell_words
+
+
+class Choice(NamedTuple):
+    """One way out of an error. The hint words it, and `inspect` follows it."""
+
+    flags: Sequence[str]
+    condition: str  # what must be true of the file for the flags to be right
+    certain: bool = False  # the file leaves little doubt, so `inspect` gives no alternative
 
 
 class FusecliError(Exception):
     exit_status = 1
 
-    def __init__(self, cause: str, hint: str = "", file: str | None = None) -> None:
+    def __init__(self, cause: str, hint: str = "", file: str | None = None, choices: Sequence[Choice] = ()) -> None:
         super().__init__(cause)
-        self.cause, self.hint, self.file = cause, hint, file
+        self.cause, self.file, self.choices = cause, file, choices
+        ways = [f"{shell_words(choice.flags)} if {choice.condition}" for choice in choices]
+        if len(ways) > 1:
+            ways[-1] = f"or {ways[-1]}"
+        self.hint = f"Add {'; '.join(ways)}. {hint}".strip() if ways else hint
 
     @property
     def problem(self) -> str:
-        file = self.file if self.file is None or self.file == self.file.strip() != "" else f"'{self.file}'"
-        return f"{file}: {self.cause}" if file else self.cause
+        if self.file is None:
+            return self.cause
+        is_hard_to_see = not self.file or self.file != self.file.strip()
+        return f"'{self.file}': {self.cause}" if is_hard_to_see else f"{self.file}: {self.cause}"
 
     def __str__(self) -> str:
         return f"{self.problem}. {self.hint}" if self.hint else self.problem
@@ -48,6 +69,11 @@ _REMEDIES = {
 }
 
 
+def unreadable(file: str, error: OSError, failure: str = "unreadable") -> FileError:
+    hint = _REMEDIES.get(error.errno or 0, "Check the path and its disk.")
+    return FileError(f"{failure}: {(error.strerror or str(error)).lower()}", hint, file)
+
+
 class blame_file:
     """A context that names `file` in errors that name no other."""
 
@@ -58,7 +84,7 @@ class blame_file:
         pass
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        if isinstance(error, InputError | FileError):
+        if error is not None and isinstance(error, InputError | FileError):
             error.file = error.file or self._file
 
 
@@ -72,8 +98,7 @@ class os_errors_as(blame_file):
         if error is None:
             return
         if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
-            hint = _REMEDIES.get(error.errno or 0, "Check the path and its disk.")
-            raise FileError(f"{self._failure}: {(error.strerror or str(error)).lower()}", hint, self._file) from error
+            raise unreadable(self._file, error, self._failure) from error
         super().__exit__(_type, error, _traceback)
 
 
@@ -82,9 +107,9 @@ def as_fusecli_error(error: Exception, file: str | None = None) -> FusecliError:
     if isinstance(error, FusecliError):
         return type(error)(error.cause, error.hint, error.file)
     if isinstance(error, MemoryError):
-        return FusecliError(
-            "out of memory", "Use fewer --jobs, or save the input as safetensors, which is streamed.", file
-        )
+        return FusecliError("out of memory", "Use fewer --jobs or --threads, or give the process more memory.", file)
+    if isinstance(error, OSError) and error.errno == errno.EMFILE:  # any import can meet this
+        return FusecliError("too many open files", _REMEDIES[errno.EMFILE], file)
     if os.environ.get("FUSECLI_TRACEBACK"):
         raise error
     hint = "This is a bug in fusecli; FUSECLI_TRACEBACK=1 shows where."

@@ -1,5 +1,6 @@
 """Ordering and wording the names and sizes that come from files."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 
@@ -18,7 +19,7 @@ def listed(names: Iterable[object], most: int = 12) -> str:
 
 
 def shape_text(shape: Sequence[object]) -> str:
-    return f"({', '.join(map(str, shape))})"
+    return f"({', '.join(['varies' if length == -1 else str(length) for length in shape])})"
 
 
 def size_text(nbytes: float) -> str:
@@ -36,3 +37,17 @@ def counted(number: int, noun: str) -> str:
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that a name can't steer a terminal."""
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def shell_words(words: Iterable[str]) -> str:
+    """`words` as a line that can be pasted into a shell, whatever they hold."""
+    return " ".join(map(_shell_word, words))
+
+
+def _shell_word(word: str) -> str:
+    import shlex
+
+    if word.isprintable():
+        return shlex.quote(word)
+    escaped = (chr(byte) if bytes([byte]).isalnum() else f"\\x{byte:02x}" for byte in os.fsencode(word))
+    return f"$'{''.join(escaped)}'"

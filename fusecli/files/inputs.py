@@ -1,15 +1,13 @@
 """Opening an input, whatever its format, and whether it is a file or a pipe."""
 
 import os
-import shutil
 import stat
 import sys
 from contextlib import ExitStack
 from typing import NamedTuple
 
 from fusecli.base.errors import UsageError, os_errors_as
-from fusecli.files.formats import identify, split_name
-from fusecli.files.safetensors_reader import read_index, read_safetensors
+from fusecli.files.formats import identify, reader_of, split_name
 from fusecli.files.source import Source
 
 STANDARD_STREAM = "-"
@@ -19,12 +17,14 @@ class Input(NamedTuple):
     path: str
     stem: str
     spool: int | None = None  # the descriptor of a temporary file that holds what came through a pipe
+    id: str = ""  # of a file that is one sample, where that isn't its stem
 
 
 def find_input(path: str, spools: ExitStack, stem: str | None = None) -> Input:
     """The input at `path`. A pipe is read to its end, into a file that lasts as long as `spools`."""
     if not is_stream(path):
         return Input(path, stem or split_name(path)[0])
+    import shutil
     import tempfile
 
     if path == STANDARD_STREAM and sys.stdin.isatty():
@@ -53,24 +53,14 @@ def is_stream(path: str) -> bool:
 
 
 def open_input(given: Input, checkpoint: bool = False) -> Source:
-    """Read the header. The libraries for the rarer formats load only when one is met."""
-    source = Source(given.path)
+    """Read the header."""
+    source = Source(given.path, given.stem, checkpoint)
     try:
         with os_errors_as(given.path):
             file = source.open(given.path, given.spool)
-            source.format = identify(file)
-            if source.format == "safetensors":
-                read_safetensors(source, file)
-            elif source.format == "index":
-                read_index(source, file)
-            elif source.format == "torch":
-                from fusecli.files.torch_reader import read_torch
-
-                read_torch(source, file, given.stem, checkpoint)
-            else:
-                from fusecli.files.numpy_reader import read_npy, read_npz
-
-                read_npy(source, file, given.stem) if source.format == "npy" else read_npz(source, file)
+            format = identify(file)
+            source.format = format.name
+            reader_of(format)(source, file)
     except BaseException:
         source.close()
         raise

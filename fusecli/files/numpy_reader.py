@@ -1,7 +1,6 @@
 """NumPy's .npy and .npz files. Pickled arrays are listed but never loaded."""
 
 import io
-import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +12,9 @@ from numpy.lib import format as npy
 
 from fusecli.base import dtypes
 from fusecli.base.errors import FileError, FusecliError
-from fusecli.files.formats import COPY_AGAIN, truncated
-from fusecli.files.source import OpenFile, Source, check_expansion, check_tensor_count
-from fusecli.files.tensors import DeferredTensor, FileTensor, MemoryTensor, Tensor, reverse_axes
+from fusecli.files.source import COPY_AGAIN, Source, check_expansion, check_tensor_count, truncated
+from fusecli.files.stores import DeferredStore, MemoryStore, OpenFile, Store
+from fusecli.files.tensors import Tensor, row_major_strides
 
 
 @contextmanager
@@ -42,27 +41,23 @@ def _stream(file: OpenFile) -> IO[bytes]:
     return stream
 
 
-def read_npy(source: Source, file: OpenFile, name: str) -> None:
+def _tensor(header: tuple[tuple[int, ...], bool, np.dtype], store: Store, address: int) -> Tensor:
+    shape, column_major, element = header
+    strides = row_major_strides(shape[::-1], element.itemsize)[::-1] if column_major else None
+    return Tensor(dtypes.from_common_name(element.name), shape, store, address, strides, not element.isnative)
+
+
+def read_npy(source: Source, file: OpenFile) -> None:
     with _decoding(file), _stream(file) as stream:
-        shape, column_major, element = _read_header(stream)
-        offset = stream.tell()
-    dtype = dtypes.from_common_name(element.name)
-    column_major = column_major and len(shape) > 1
-    stored = FileTensor(
-        dtype, shape[::-1] if column_major else shape, file.path, file.descriptor, offset, not element.isnative
-    )
-    if (needed := offset + stored.nbytes) > file.status.st_size:
+        tensor = _tensor(_read_header(stream), file, stream.tell())
+    if (needed := tensor.address + tensor.nbytes) > file.status.st_size:
         raise truncated(file, f"its header promises {needed:,}")
-    if dtype.storage and needed < file.status.st_size:
+    if tensor.dtype.storage and needed < file.status.st_size:
         raise FileError(
             f"{file.status.st_size - needed:,} bytes follow its array, as after several np.save calls on one file",
             "Save one array a file, or use np.savez.",
         )
-
-    def reorder() -> Tensor:
-        return reverse_axes(stored, file.path, source.enter_context(tempfile.TemporaryFile()))
-
-    source.add(name, DeferredTensor(dtype, shape, reorder) if column_major else stored)
+    source.add(source.stem, tensor)
 
 
 def open_archive(source: Source, file: OpenFile) -> zipfile.ZipFile:
@@ -76,15 +71,13 @@ def open_archive(source: Source, file: OpenFile) -> zipfile.ZipFile:
 def read_npz(source: Source, file: OpenFile) -> None:
     archive = open_archive(source, file)
 
-    def load(member: zipfile.ZipInfo, dtype: dtypes.DType) -> Tensor:
-        with _decoding(file), archive.open(member) as stream:
-            return MemoryTensor(dtype, npy.read_array(stream, allow_pickle=False))
+    def load(member: zipfile.ZipInfo) -> Store:
+        with _decoding(file):
+            return MemoryStore(archive.read(member))
 
     for member in (member for member in archive.infolist() if member.filename.endswith(".npy")):
         with _decoding(file), archive.open(member) as stream:
-            shape, _, element = _read_header(stream)
-            dtype = dtypes.from_common_name(element.name)
-            tensor = DeferredTensor(dtype, shape, partial(load, member, dtype))
-            if tensor.nbytes > member.file_size:
-                raise ValueError(f"{member.filename} is shorter than its shape {shape}")
+            tensor = _tensor(_read_header(stream), DeferredStore(partial(load, member)), stream.tell())
+            if tensor.address + tensor.nbytes > member.file_size:
+                raise ValueError(f"{member.filename} is shorter than its shape {tensor.shape}")
         source.add(member.filename.removesuffix(".npy"), tensor)

@@ -5,20 +5,20 @@ import math
 import os
 from collections import defaultdict
 from contextlib import suppress
-from pathlib import PurePosixPath
 
 from safetensors import SafetensorError, safe_open
 
 from fusecli.base import dtypes
 from fusecli.base.errors import FileError, os_errors_as
-from fusecli.files.descriptor import path_of
-from fusecli.files.formats import COPY_AGAIN, identify, truncated
-from fusecli.files.source import OpenFile, Source, check_header_size, check_tensor_count
-from fusecli.files.tensors import FileTensor, Tensor
+from fusecli.files.formats import SAFETENSORS, identify
+from fusecli.files.source import COPY_AGAIN, Source, check_header_size, check_tensor_count, truncated
+from fusecli.files.stores import OpenFile
+from fusecli.files.tensors import Tensor
 
 
-def read_safetensors(source: Source, file: OpenFile) -> None:
+def read_file(source: Source, file: OpenFile) -> None:
     source.tensors, source.metadata = _read_header(file)
+    source.header_size = file.status.st_size - sum(tensor.nbytes for tensor in source.tensors.values())
 
 
 def _read_header(file: OpenFile) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -28,7 +28,8 @@ def _read_header(file: OpenFile) -> tuple[dict[str, Tensor], dict[str, str]]:
     check_header_size(offset)
     tensors: dict[str, Tensor] = {}
     try:
-        with safe_open(path_of(file.descriptor), "numpy", backend="pread") as opened:
+        # This path names the very file that is open, even if it was replaced or never had a name.
+        with safe_open(f"/dev/fd/{file.descriptor}", "numpy", backend="pread") as opened:
             names = opened.offset_keys()
             check_tensor_count(len(names))
             # The library has checked that the data has no holes, so each tensor starts where the last one ended.
@@ -37,11 +38,14 @@ def _read_header(file: OpenFile) -> tuple[dict[str, Tensor], dict[str, str]]:
                 if (dtype := dtypes.BY_NAME.get(entry.get_dtype())) is None:
                     raise FileError(f"{name} has the unknown type {entry.get_dtype()}", "Save the file without it.")
                 shape = entry.get_shape()
-                tensors[name] = FileTensor(dtype, shape, file.path, file.descriptor, offset)
+                tensors[name] = Tensor(dtype, shape, file, offset)
                 offset += math.prod(shape) * dtype.bits // 8
             return tensors, opened.metadata() or {}
     except SafetensorError as error:
         raise _diagnose(file, offset, error) from error
+    except FileNotFoundError:
+        os.close(os.dup(file.descriptor))  # the library calls every failure to open that; this raises the true one
+        raise
 
 
 def _diagnose(file: OpenFile, data_offset: int, error: Exception) -> FileError:
@@ -59,7 +63,7 @@ def read_index(source: Source, file: OpenFile) -> None:
         weight_map = json.loads(os.pread(file.descriptor, file.status.st_size, 0))["weight_map"]
         names_by_shard = defaultdict(list)
         for name, shard in weight_map.items():
-            names_by_shard[PurePosixPath(shard)].append(name)
+            names_by_shard[os.fspath(shard)].append(name)
     except (ValueError, RecursionError) as error:
         raise FileError(f"truncated or damaged JSON ({error})", COPY_AGAIN) from error
     except (KeyError, TypeError, AttributeError) as error:
@@ -69,7 +73,7 @@ def read_index(source: Source, file: OpenFile) -> None:
     for shard, names in names_by_shard.items():
         path = _shard_path(file.path, shard)
         with os_errors_as(path, f"unreadable shard of {file.path}"):
-            if identify(opened := source.open(path)) != "safetensors":
+            if identify(opened := source.open(path)) != SAFETENSORS:
                 raise FileError(
                     "this shard isn't a safetensors file", "Name the .pt shard that holds your tensors instead."
                 )
@@ -80,8 +84,8 @@ def read_index(source: Source, file: OpenFile) -> None:
             source.add(name, tensors[name])
 
 
-def _shard_path(index_path: str, shard: PurePosixPath) -> str:
+def _shard_path(index_path: str, shard: str) -> str:
     # The name is judged, not where its links lead: in a Hugging Face cache every file links out to a blob.
-    if shard.is_absolute() or ".." in shard.parts or "\0" in str(shard):
+    if os.path.isabs(shard) or ".." in shard.split("/") or "\0" in shard:
         raise FileError(f"the shard {shard} lies outside the index's folder", "Keep the shards beside their index.")
     return os.path.join(os.path.dirname(index_path), shard)

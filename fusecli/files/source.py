@@ -3,41 +3,40 @@
 import os
 import stat
 from contextlib import ExitStack
-from typing import NamedTuple
 
 from fusecli.base import limits
 from fusecli.base.errors import FileError
 from fusecli.base.text import size_text
+from fusecli.files.stores import OpenFile
 from fusecli.files.tensors import Tensor
 
-
-class OpenFile(NamedTuple):
-    path: str
-    descriptor: int
-    status: os.stat_result
+COPY_AGAIN = "Download or copy it again."
 
 
 class Source(ExitStack):
-    """Readers fill one in; leaving it as a context closes its files."""
+    """A format's reader fills one in; leaving it as a context closes its files."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, stem: str, checkpoint: bool = False) -> None:
         super().__init__()
-        self.path = path
-        self.format = "safetensors"
+        self.path, self.stem = path, stem  # a tensor that has no name is called by the stem
+        self.checkpoint = checkpoint  # only tensors are wanted, and not text or lists of numbers
+        self.format = ""
         self.tensors: dict[str, Tensor] = {}
         self.metadata: dict[str, str] = {}
         self.files: list[OpenFile] = []
+        self.unnamed: set[str] = set()  # tensors that are items of a list or tuple, and so end in their position
+        self.in_nested_lists: set[str] = set()  # those of them whose list is itself an item of a list
+        self.header_size = 0  # if not 0: files that start with the same so many bytes have the same tensors
 
     def open(self, path: str, spool: int | None = None) -> OpenFile:
-        # Without O_NONBLOCK, opening a named pipe that nobody writes to would hang.
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK) if spool is None else os.dup(spool)
+        descriptor = open_for_reading(path) if spool is None else os.dup(spool)
         self.callback(os.close, descriptor)
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            what = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+        file = OpenFile(path, descriptor)
+        if not stat.S_ISREG(file.status.st_mode):
+            what = "a folder" if stat.S_ISDIR(file.status.st_mode) else "a pipe or a device"
             raise FileError(f"this is {what}, not a file", "Name a file of tensors.", path)
-        self.files.append(OpenFile(path, descriptor, status))
-        return self.files[-1]
+        self.files.append(file)
+        return file
 
     def add(self, name: str, tensor: Tensor) -> None:
         if name in self.tensors:
@@ -47,13 +46,21 @@ class Source(ExitStack):
 
     def check_unchanged(self) -> None:
         """What was read from a file that changed meanwhile may be half old and half new."""
-        for path, descriptor, before in self.files:
-            now = os.fstat(descriptor)
-            if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+        for file in self.files:
+            before, now = file.status, os.fstat(file.descriptor)
+            if now.st_size != before.st_size or now.st_mtime_ns != before.st_mtime_ns:
                 what = "truncated" if now.st_size < before.st_size else "changed"
                 raise FileError(
-                    f"{what} while it was being read", "Let whatever writes it finish, then run again.", path
+                    f"{what} while it was being read", "Let whatever writes it finish, then run again.", file.path
                 )
+
+
+def open_for_reading(path: str) -> int:
+    return os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # else a named pipe that nobody writes to would hang
+
+
+def truncated(file: OpenFile, promise: str) -> FileError:
+    return FileError(f"truncated: {file.status.st_size:,} bytes are there, and {promise}", COPY_AGAIN)
 
 
 def check_tensor_count(count: int) -> None:
@@ -70,6 +77,7 @@ def check_header_size(nbytes: int) -> None:
 
 
 def check_expansion(expanded_bytes: int, file: OpenFile) -> None:
+    """`expanded_bytes` is the size of all the file's tensors together."""
     if expanded_bytes > max(limits.EXPANSION_FLOOR_BYTES, limits.EXPANSION * file.status.st_size):
         raise FileError(
             f"its {size_text(file.status.st_size)} would expand to {size_text(expanded_bytes)}, "

@@ -1,140 +1,164 @@
 """Tensors whose shapes are known and whose elements are fetched on demand."""
 
 import math
-import threading
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import product
-from typing import IO
 
 import numpy as np
 
+from fusecli.base import dtypes
 from fusecli.base.dtypes import DType
-from fusecli.base.errors import os_errors_as
 from fusecli.base.minifloats import decode
-from fusecli.base.slicing import Box, cut, extent
-from fusecli.files.descriptor import read_exactly, runs, write_box
+from fusecli.base.slicing import Box, cut
+from fusecli.files.scratch import ScratchFile
+from fusecli.files.stores import CALL_BYTES, DeferredStore, MemoryStore, Store
 
-Starts = Sequence[int] | np.ndarray
 Allocate = Callable[[int, str], np.ndarray]  # called as np.empty(count, dtype) is
+RAGGED = -1  # the length of an axis that differs from row to row
 
-# A read call costs as much as copying this much, so shorter gaps are read and dropped.
-CALL_BYTES = 12 << 10
-_WINDOW_BYTES = 1 << 20
-# Threads that make short reads from the page cache at once spend their time passing the interpreter lock, so they
-# take turns. A turn that is long in coming means a slow disk, where reading at once is better.
-_SHORT_READS, _TURN_SECONDS = threading.Lock(), 0.05
+_NOWHERE = Store()
+_COPIED_ELEMENTS = 1 << 20
+
+
+def row_major_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    strides = []
+    for length in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= length
+    return tuple(strides[::-1])
 
 
 class Tensor:
-    def __init__(self, dtype: DType, shape: Sequence[int]) -> None:
-        self.dtype, self.shape = dtype, tuple(shape)
+    """Like a NumPy array over a store: `address` and `strides` count bytes, and no stride is negative.
+
+    Without a store, a tensor can be listed but not read.
+    """
+
+    def __init__(
+        self,
+        dtype: DType,
+        shape: Sequence[int],
+        store: Store = _NOWHERE,
+        address: int = 0,
+        strides: Sequence[int] | None = None,
+        big_endian: bool = False,
+    ) -> None:
+        self.dtype, self.shape, self.store, self.address = dtype, tuple(shape), store, address
+        self.strides = row_major_strides(shape, dtype.bits // 8) if strides is None else tuple(strides)
+        self.big_endian = big_endian
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.bits // 8
 
-    def gather(self, starts: Starts, length: int, into: np.ndarray) -> None:
-        """Fill the flat array `into` with `length` elements from each start, counted in row-major order."""
-        raise NotImplementedError
+    @property
+    def is_row_major(self) -> bool:
+        wanted = row_major_strides(self.shape, self.dtype.itemsize)
+        return all(n == 1 or have == want for n, have, want in zip(self.shape, self.strides, wanted, strict=True))
 
-    def read(self, shape: Sequence[int], box: Box, allocate: Allocate = np.empty) -> np.ndarray:
-        """The stored bits of one box of this tensor, reshaped to `shape`."""
-        lengths = [extent(piece) for piece in box]
+    def view(self, shape: Sequence[int], strides: Sequence[int], skipped_bytes: int = 0) -> "Tensor":
+        return Tensor(self.dtype, shape, self.store, self.address + skipped_bytes, strides, self.big_endian)
+
+    def transpose(self, order: Sequence[int]) -> "Tensor":
+        return self.view([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
+
+    def read(self, box: Box, allocate: Allocate = np.empty) -> np.ndarray:
+        """The stored bits of a box. They are read in the store's order, so the array may be a transposed view."""
+        lengths = [piece.stop - piece.start for piece in box]
+        address = self.address + sum([piece.start * stride for piece, stride in zip(box, self.strides, strict=True)])
+        order = sorted(range(len(box)), key=self.strides.__getitem__, reverse=True)
         into = allocate(math.prod(lengths), self.dtype.storage)
-        if into.size:
-            self.gather(*runs(shape, box), into)
-        return into.reshape(lengths)
+        outer, run_bytes = [axis for axis in order if lengths[axis] > 1], into.itemsize
+        while outer and self.strides[outer[-1]] == run_bytes:
+            run_bytes *= lengths[outer.pop()]
+        addresses: int | np.ndarray = address
+        for axis in outer:
+            addresses = np.add.outer(addresses, np.arange(lengths[axis]) * self.strides[axis])
+        self.gather(addresses, into)
+        if order == sorted(order):
+            return into.reshape(lengths)
+        return into.reshape([lengths[axis] for axis in order]).transpose(np.argsort(order))
+
+    def gather(self, addresses: int | np.ndarray, into: np.ndarray, sizes: np.ndarray | None = None) -> None:
+        """Fill the flat array `into` with a run from each address. Without `sizes` in bytes, the runs are equal."""
+        if not into.size:
+            return
+        if isinstance(addresses, int):
+            self.store.read(addresses, into.view("u1").data)
+        elif sizes is None:
+            self.store.gather(addresses.ravel(), into.view("u1").reshape(addresses.size, -1))
+        else:
+            self.store.read_runs(addresses.tolist(), sizes.tolist(), into.view("u1").data)
+        if self.big_endian:
+            into.byteswap(inplace=True)
 
     def values(self) -> np.ndarray:
         """The whole tensor as numbers."""
-        size = math.prod(self.shape)
-        return decode(self.read((size,), (slice(0, size),)), self.dtype).reshape(self.shape)
+        stored = self.read(tuple(slice(0, length) for length in self.shape))
+        return decode(stored.ravel(), self.dtype).reshape(self.shape)
+
+    def row_major(self) -> "Tensor":
+        """This tensor, or a copy of it that is made when it is first read: in TMPDIR, unless it is small."""
+        if self.is_row_major:
+            return self
+        return Tensor(self.dtype, self.shape, DeferredStore(self._copy))
+
+    def _copy(self) -> Store:
+        if math.prod(self.shape) <= _COPIED_ELEMENTS:
+            return MemoryStore(self.read(tuple(slice(0, length) for length in self.shape)))
+        # Boxes are long on the fastest axes of both the original and the copy, so both sides make few calls.
+        axes, sides = range(len(self.shape)), [1] * len(self.shape)
+        by_stride = sorted(axes, key=self.strides.__getitem__)
+        for order, wanted in ((by_stride, CALL_BYTES // 12), (axes[::-1], _COPIED_ELEMENTS)):
+            for axis in order:
+                room = max(1, wanted // math.prod(sides)) * sides[axis]
+                sides[axis] = min(self.shape[axis], room)
+        scratch = ScratchFile()
+        for box in product(*map(cut, self.shape, sides)):
+            scratch.write_box(0, self.shape, box, self.read(box))
+        return scratch
 
 
-def _pick(flat: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
-    windows = np.ndarray((len(flat) - length + 1, length), flat.dtype, flat, strides=flat.strides * 2)
-    return windows[starts]
+def tensor_of(values: np.ndarray) -> Tensor:
+    """For an array of numbers."""
+    dtype = dtypes.from_common_name(values.dtype.name)
+    return Tensor(dtype, values.shape, MemoryStore(values), big_endian=not values.dtype.isnative)
 
 
-class FileTensor(Tensor):
-    """Row-major elements at an offset in an open file."""
+class TextTensor(Tensor):
+    """A string, of shape (), or one for each row."""
 
-    def __init__(
-        self, dtype: DType, shape: Sequence[int], path: str, descriptor: int, offset: int, big_endian: bool = False
-    ) -> None:
-        super().__init__(dtype, shape)
-        self._path, self._descriptor, self._offset, self._big_endian = path, descriptor, offset, big_endian
+    def __init__(self, shape: Sequence[int], load: Callable[[], np.ndarray]) -> None:
+        super().__init__(dtypes.TEXT, shape)
+        self._load = load
 
-    def gather(self, starts: Starts, length: int, into: np.ndarray) -> None:
-        with os_errors_as(self._path):
-            if len(starts) == 1:
-                read_exactly(self._descriptor, into.view("u1").data, self._offset + int(starts[0]) * into.itemsize)
-            elif np.ptp(spread := np.asarray(starts)) * into.itemsize < len(starts) * CALL_BYTES:
-                self._read_through(spread, length, into.reshape(-1, length))
-            else:
-                self._read_each(spread, length, into)
-        if self._big_endian:
-            into.byteswap(inplace=True)
+    @cached_property
+    def _encoded(self) -> np.ndarray:
+        return self._load().reshape(self.shape)
 
-    def _read_each(self, starts: np.ndarray, length: int, into: np.ndarray) -> None:
-        data, size = into.view("u1").data, length * into.itemsize
-        offsets = (self._offset + starts * into.itemsize).tolist()
-        has_turn = size < CALL_BYTES and _SHORT_READS.acquire(timeout=_TURN_SECONDS)
-        try:
-            for at, offset in zip(range(0, len(data), size), offsets, strict=True):
-                read_exactly(self._descriptor, data[at : at + size], offset)
-        finally:
-            if has_turn:
-                _SHORT_READS.release()
-
-    def _read_through(self, starts: np.ndarray, length: int, into: np.ndarray) -> None:
-        order = np.argsort(starts, kind="stable")
-        windows = starts[order] * into.itemsize // _WINDOW_BYTES
-        for group in np.split(order, np.flatnonzero(np.diff(windows)) + 1):
-            first, last = int(starts[group[0]]), int(starts[group[-1]])
-            cover = np.empty(last + length - first, into.dtype)
-            read_exactly(self._descriptor, cover.view("u1").data, self._offset + first * into.itemsize)
-            into[group] = _pick(cover, starts[group] - first, length)
+    def values(self) -> np.ndarray:
+        """UTF-8, as NumPy's bytes type (S), which pads with zeros."""
+        return self._encoded
 
 
-class MemoryTensor(Tensor):
-    def __init__(self, dtype: DType, stored: np.ndarray) -> None:
-        super().__init__(dtype, stored.shape)
-        self._flat = np.ascontiguousarray(stored, dtype.storage).reshape(-1)
-
-    def gather(self, starts: Starts, length: int, into: np.ndarray) -> None:
-        if len(starts) == 1:
-            into[:] = self._flat[starts[0] : starts[0] + length]
-        else:
-            into.reshape(-1, length)[:] = _pick(self._flat, np.asarray(starts), length)
+def text_tensor(texts: Sequence[str]) -> TextTensor:
+    return TextTensor((len(texts),), lambda: np.array([text.encode(errors="surrogateescape") for text in texts], "S"))
 
 
-class DeferredTensor(Tensor):
-    """A tensor that takes work to make readable, which is done only if it is read."""
+class RaggedTensor(Tensor):
+    """Rows of different lengths: (rows, RAGGED) or (rows, RAGGED, width). A row's steps follow each other."""
 
-    def __init__(self, dtype: DType, shape: Sequence[int], make: Callable[[], Tensor]) -> None:
-        super().__init__(dtype, shape)
-        self._make, self._lock = make, threading.Lock()
-        self._made: Tensor | None = None
+    mean_steps: float  # of a row; it may be an estimate
 
-    def gather(self, starts: Starts, length: int, into: np.ndarray) -> None:
-        with self._lock:
-            self._made = self._made or self._make()
-        self._made.gather(starts, length, into)
+    @property
+    def nbytes(self) -> int:
+        return round(self.shape[0] * self.mean_steps) * math.prod(self.shape[2:]) * self.dtype.itemsize
 
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's address in the store, and its number of steps."""
+        raise NotImplementedError
 
-def reverse_axes(tensor: Tensor, path: str, scratch: IO[bytes]) -> Tensor:
-    """The transpose of `tensor`, written to `scratch` in boxes that are long at both ends, so both sides read well."""
-    first, *middle, last = tensor.shape
-    sides, room = [], (1 << 20) // (min(first, 1024) * min(last, 1024))
-    for length in middle:
-        sides.append(min(length, room))
-        room //= sides[-1]
-    first_side = min(first, 1024 * room)
-    sides = [first_side, *sides, 1024 * max(1, room * min(first, 1024) // first_side)]
-    shape = tensor.shape[::-1]
-    for box in product(*map(cut, tensor.shape, sides)):
-        values = tensor.read(tensor.shape, box)
-        with os_errors_as(path, "can't be reordered in the temporary folder"):
-            write_box(scratch.fileno(), 0, shape, box[::-1], values.T)
-    return FileTensor(tensor.dtype, shape, path, scratch.fileno(), 0)
+    def dense(self) -> Tensor:
+        """The same values without a ragged axis. It is an error, now or on reading, if the rows differ in length."""
+        raise NotImplementedError
