@@ -1,4 +1,4 @@
-"""Multi-scale aggregation and attention fusion. Importing the package loads neither NumPy nor torch."""
+"""Pooling and fusing cached features. Importing the package loads neither NumPy nor torch."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,12 +7,18 @@ from fusecli.base.errors import FusecliError
 
 if TYPE_CHECKING:
     from fusecli.aggregate.api import aggregate_multiscale
-    from fusecli.fusion.modules import AttentionFusion
+    from fusecli.fusion.modules.attention import AttentionFusion
+    from fusecli.fusion.modules.token_wise import ConcatFusion, MLPFusion
 
-__version__ = "0.1.0"
-__all__ = ["AttentionFusion", "FusecliError", "aggregate_multiscale"]
+__version__ = "0.2.0"
+__all__ = ["AttentionFusion", "ConcatFusion", "FusecliError", "MLPFusion", "aggregate_multiscale"]
 
-_HOMES = {"aggregate_multiscale": "fusecli.aggregate.api", "AttentionFusion": "fusecli.fusion.modules"}
+_HOMES = {
+    "aggregate_multiscale": "fusecli.aggregate.api",
+    "AttentionFusion": "fusecli.fusion.modules.attention",
+    "ConcatFusion": "fusecli.fusion.modules.token_wise",
+    "MLPFusion": "fusecli.fusion.modules.token_wise",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,30 +1,32 @@
 """`aggregate` on arrays in memory."""
 
-import operator
+import sys
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusecli.aggregate import formula as aggregation
-from fusecli.aggregate.recipe import Recipe, parse_modes
+from fusecli.aggregate import formula
+from fusecli.aggregate.api_rows import Padding, real_steps_of_arrays, segments_of_arrays
+from fusecli.aggregate.checks import refuse_empty_rows
+from fusecli.aggregate.recipe import Recipe, parse_combination, parse_modes
 from fusecli.backends.base import Array, Ops
 from fusecli.backends.numpy_backend import NumpyOps
 from fusecli.base.dtypes import F16, F32, F64, DType, from_common_name
-from fusecli.base.errors import InputError, UsageError
+from fusecli.base.errors import InputError
 from fusecli.base.minifloats import decode
-from fusecli.rows.arrays import to_host, zeroes_empty_rows
-from fusecli.rows.padding import (
-    MaskKind,
-    Padding,
-    check_one_clock,
-    empty_row_error,
-    real_from_lengths,
-    real_from_mask,
-)
+from fusecli.base.spelling import options_as_arguments
+from fusecli.files.tensors import RAGGED
+from fusecli.rows.arrays import padded, rows_of_array, zeroes_empty_rows
+from fusecli.rows.feature import check_same_rows
 
 _NUMPY = NumpyOps()
+_OPTIONS = "mode pad normalize normalize-each skip skip-last truncate combine segments bidirectional"
+_OPTIONS += " mask padding-mask lengths offsets mask-stride empty-rows"
+_IN_PYTHON = options_as_arguments({option: option.replace("-", "_") for option in _OPTIONS.split()})
+_ALL_STEPS = sys.maxsize  # arrays in memory are taken whole
 
 
 def aggregate_multiscale(
@@ -35,61 +37,57 @@ def aggregate_multiscale(
     normalize: bool = False,
     normalize_each: bool = False,
     skip: int = 0,
+    skip_last: int = 0,
+    truncate: int | None = None,
+    combine: str | Sequence[float] = "concat",
+    segments: Any = None,
     bidirectional: bool = False,
     mask: Any = None,
     padding_mask: Any = None,
     lengths: Any = None,
-    mask_stride: int | Sequence[int] = 1,
+    offsets: Any = None,
+    mask_stride: Any = 1,
     empty_rows: str = "error",
 ) -> Array:
     """Pool or stack scales of (batch, time, units), as `fusecli aggregate` does.
 
     The scales are torch tensors or NumPy arrays; the result has their kind, dtype and device, and their gradients.
-    `mask` (nonzero is real), `padding_mask` (nonzero is padding), `lengths` and `mask_stride` are each one value for
-    all scales, or a list with one for each, in which None means no padding.
+    `mask` (nonzero is real), `padding_mask` (nonzero is padding), `lengths`, `offsets` and `mask_stride` are each one
+    value for all scales, or a list with one for each, in which None means no padding. Scales of (all steps, units)
+    are cut into rows by `offsets` or `lengths`. With `segments`, the result has a row for each segment of each row.
     """
     arrays: Any = lstm_output if isinstance(lstm_output, (list, tuple)) else [lstm_output]
-    kinds: Any = tuple(
-        [(type(array), getattr(array, "shape", None), getattr(array, "dtype", None)) for array in arrays]
-    )
-    mode = ",".join(mode) if isinstance(mode, (list, tuple)) else mode
-    recipe, shape, ops, dtype, widen_to = _plan(kinds, mode, pad, normalize, normalize_each, skip, bidirectional)
-    padded = skip or mask is not None or padding_mask is not None or lengths is not None or mask_stride != 1
-    zero_empty = zeroes_empty_rows(empty_rows)
-    if recipe.rank == 2:
-        if len(arrays) == 1 and not (normalize or normalize_each or padded):
-            return arrays[0]
-        arrays = [array[:, None] for array in arrays]
-    if widen_to:
-        arrays = [ops.cast(array, widen_to) for array in arrays]
-    scales = list(map(_NumpyScale if ops is _NUMPY else _Scale, arrays))
-    if padded:
-        given: dict[MaskKind, Any] = {"mask": mask, "padding-mask": padding_mask, "lengths": lengths}
-        _add_padding(scales, given, mask_stride, recipe, zero_empty)
+    kinds = tuple([(type(array), getattr(array, "shape", None), getattr(array, "dtype", None)) for array in arrays])
+    padding = Padding(mask, padding_mask, lengths, offsets, mask_stride)
+    with _IN_PYTHON:
+        options = (pad, normalize, normalize_each, skip, bidirectional, skip_last, truncate)
+        may_be_packed = offsets is not None or lengths is not None
+        plan = _plan(kinds, _text(mode), options, _text(combine), segments is not None, may_be_packed)
+        result = _aggregate(arrays, plan, padding, segments, zeroes_empty_rows(empty_rows))
+    return result if result.dtype == plan.dtype else _narrowed(result, plan.dtype)
 
-    if recipe.keeps_steps:
-        span = slice(0, max([scale.length for scale in scales]))
-        result = aggregation.stack(scales, span, recipe, aggregation.flatten_divisors(scales, recipe, ops), ops)
-        result = result.reshape(shape) if len(shape) == 2 else result
-    else:
-        result = aggregation.pool(scales, recipe, ops)
-    if len(arrays) == 1 and not recipe.reductions:
-        result = result * 1  # not a view of the caller's array
-    return result if result.dtype == dtype else _narrowed(result, dtype)
+
+def _text(value: Any) -> str:
+    if isinstance(value, str) or value is None:
+        return str(value)
+    return ",".join(item if isinstance(item, str) else repr(float(item)) for item in value)
 
 
 class _Plan(NamedTuple):
     recipe: Recipe
-    shape: tuple[int, ...]
+    names: list[str]
     ops: Ops
     dtype: Any  # the result's
     widen_to: DType | None
 
 
 @lru_cache(maxsize=256)
-def _plan(kinds: tuple[tuple[type, Any, Any], ...], mode: str | None, *options: Any) -> _Plan:
+def _plan(
+    kinds: tuple[tuple[type, Any, Any], ...], mode: str, options: Any, combine: str, has_segments: bool, may_be_packed: bool
+) -> _Plan:
     """All that follows from shapes and options. It is cached, since on small tensors it takes longer than the work."""
-    recipe = Recipe(parse_modes(str(mode)), *options)
+    segments = "segments" if has_segments else None
+    recipe = replace(Recipe(parse_modes(mode), *options), combine=parse_combination(combine), segments=segments)
     types, shapes, dtypes = zip(*kinds, strict=True) if kinds else ((), (), ())
     on_numpy = all(issubclass(kind, np.ndarray) for kind in types)
     if not kinds or not (on_numpy or all(hasattr(kind, "requires_grad") for kind in types)):
@@ -100,109 +98,64 @@ def _plan(kinds: tuple[tuple[type, Any, Any], ...], mode: str | None, *options: 
     for name, dtype, one in zip(names, dtypes, known, strict=True):
         if one.kind != "float":
             raise InputError(f"{name} is {dtype}, which can't be a feature", "Convert it to a floating-point type.")
-    shape, wide = recipe.result_shape(names, shapes), F64 if F64 in known else F32
+    is_packed = [may_be_packed and recipe.rank == 3 and len(shape) == 2 for shape in shapes]
+    recipe.check_scales(names, [(0, RAGGED, s[1]) if packed else s for s, packed in zip(shapes, is_packed, strict=True)])
+    if not any(is_packed):
+        check_same_rows(names, shapes)
+    wide = F64 if F64 in known else F32
     result = known[0] if len(set(known)) == 1 and known[0].bits > 8 else wide
-    # The norm of float16 values may not fit float16.
-    widen = set(known) != {result} or (result == F16 and (recipe.normalize or recipe.normalize_each))
+    # Norms and mixtures of 16-bit values would overflow, or be rounded again and again.
+    needs_room = (result == F16 and (recipe.normalize or recipe.normalize_each)) or (result.bits == 16 and recipe.mixes)
+    widen_to = wide if set(known) != {result} or needs_room else None
     if on_numpy:
-        return _Plan(recipe, shape, _NUMPY, np.dtype(result.storage), wide if widen else None)
+        return _Plan(recipe, names, _NUMPY, np.dtype(result.storage), widen_to)
     import torch
 
     from fusecli.backends.torch_ops import TorchOps
 
-    return _Plan(recipe, shape, TorchOps(), getattr(torch, result.common_name), wide if widen else None)
+    return _Plan(recipe, names, TorchOps(), getattr(torch, result.common_name), widen_to)
+
+
+def _aggregate(arrays: Sequence[Array], plan: _Plan, padding: Padding, segments: Any, zero_empty_rows: bool) -> Array:
+    recipe, names, ops = plan[:3]
+    is_copy = len(arrays) == 1 and not (recipe.totals or recipe.normalize or recipe.normalize_each or recipe.mixes)
+    if recipe.rank == 2:
+        if is_copy and not (recipe.truncate or padding.is_given or recipe.combine == "stack"):
+            return arrays[0]
+        arrays = [array[:, None] for array in arrays]
+    if plan.widen_to:
+        arrays = [ops.cast(array, plan.widen_to) for array in arrays]
+    each, offsets, stored_counts = real_steps_of_arrays(arrays, names, padding, is_pooled=recipe.rank == 2)
+    if segments is not None:
+        each, recipe = segments_of_arrays(each, offsets, stored_counts, segments, recipe), replace(recipe, skip=0, skip_last=0)
+    if not zero_empty_rows and (padding.is_given or recipe.skip or recipe.skip_last):
+        refuse_empty_rows(names, each, recipe, int)
+    stored = list(map(partial(rows_of_array, ops=ops), arrays, each, offsets))
+    if ops is _NUMPY and arrays[0].itemsize == 2:
+        stored = [rows.mapped(partial(decode, dtype=F16), rows.width) for rows in stored]
+    scales = formula.combine_steps(stored, lambda: stored_counts, recipe, ops)
+    if not recipe.keeps_steps:
+        result = formula.pool(scales, recipe, _ALL_STEPS, ops)
+    else:
+        joined = formula.side_by_side(scales, recipe, _ALL_STEPS, ops)
+        lengths = np.broadcast_arrays(*stored_counts, np.zeros(joined.steps.rows, int))
+        row_lengths = np.sum(lengths, 0) if recipe.combine == "steps" else np.max(lengths, 0)
+        result = joined.read(0, joined.steps.longest).packed
+        if recipe.modes == ("sequence",) and all(one is not None for one in offsets):
+            places = joined.steps.indices(np.cumsum(row_lengths) - row_lengths)
+            result = ops.spread(result, places, int(row_lengths.sum()))
+        else:
+            longest = int(row_lengths.max()) if len(row_lengths) else max(array.shape[1] for array in arrays)
+            result = padded(result, joined.steps, longest, ops)
+        if recipe.modes == ("flatten",):
+            result = result.reshape(len(result), result.shape[1] * result.shape[2])
+    return result * 1 if is_copy else result  # never a view of the caller's array
 
 
 def _narrowed(result: Array, dtype: Any) -> Array:
-    """Sums of 16-bit scales are made in float32, and may not fit on the way back."""
+    """Sums are made in a wider type, and may not fit on the way back."""
     with np.errstate(over="ignore"):
         narrow = result.astype(dtype) if isinstance(result, np.ndarray) else result.to(dtype)
     if ((abs(narrow) == np.inf) & (abs(result) < np.inf)).any():
-        raise InputError(f"the result overflows {dtype}", "Convert the scales to float32 first.")
+        raise InputError(f"the result overflows {dtype}", "Convert the scales to a wider type first.")
     return narrow
-
-
-class _Scale:
-    __slots__ = ("_values", "length", "padding")
-
-    def __init__(self, values: Array) -> None:
-        self._values, self.length = values, values.shape[1]
-        self.padding: Padding | None = None
-
-    @property
-    def spans(self) -> Sequence[slice]:
-        return (slice(0, self.length),)
-
-    @property
-    def rows(self) -> int:
-        return len(self._values)
-
-    def steps(self, span: slice) -> Array:
-        return self._values  # in memory, every span is the whole scale
-
-    def step(self, index: int | np.ndarray) -> Array:
-        return self._values[:, index] if isinstance(index, int) else self._values[np.arange(len(index)), index]
-
-
-class _NumpyScale(_Scale):
-    __slots__ = ()
-
-    def steps(self, span: slice) -> Array:
-        if self._values.dtype == np.float16:
-            return decode(self._values, F16)
-        return self._values if self.padding is None else self._values.copy()  # NumPy fills padding in place
-
-
-def _for_each(value: Any, count: int, name: str, is_one: bool) -> Sequence[Any]:
-    if is_one:
-        return [value] * count
-    if len(value) != count:
-        raise UsageError(
-            f"{name} has {len(value)} entries for {count} scales", "Give one for each scale, or one for all."
-        )
-    return value
-
-
-def _add_padding(
-    scales: Sequence[_Scale],
-    given: dict[MaskKind, Any],
-    mask_stride: int | Sequence[int],
-    recipe: Recipe,
-    zero_empty: bool,
-) -> None:
-    each = _for_each(mask_stride, len(scales), "mask_stride", not isinstance(mask_stride, list | tuple))
-    strides = [1 if stride is None else operator.index(stride) for stride in each]
-    if min(strides) < 1 or (max(strides) > 1 and all(value is None for value in given.values())):
-        raise UsageError(f"mask_stride can't be {mask_stride}", "It is 1 or more, and needs a mask or lengths.")
-    names = [f"scale {i}" for i in range(len(scales))]
-    reals: list[np.ndarray | None] = [None] * len(scales)
-    for kind, value in given.items():
-        if value is None:
-            continue
-        # A list of numbers is one mask; a list of arrays is one for each scale.
-        shared = not isinstance(value, list | tuple) or not any(
-            item is None or getattr(item, "ndim", 0) for item in value
-        )
-        if shared and kind == "lengths":
-            check_one_clock(kind, {names[i]: (scale.length, strides[i]) for i, scale in enumerate(scales)})
-        for i, one in enumerate(_for_each(value, len(scales), kind, shared)):
-            if one is not None:
-                real, before = _real(one, kind, scales[i], strides[i], names[i], recipe.rank), reals[i]
-                reals[i] = real if before is None else real & before
-    for name, scale, known in zip(names, scales, reals, strict=True):
-        if known is None and not recipe.skip:
-            continue
-        whole = np.ones((scale.rows, scale.length), bool) if known is None else known
-        scale.padding = Padding.of(whole, recipe.skip)
-        if not zero_empty and (row := scale.padding.empty_row) is not None:
-            raise empty_row_error(row, f"step in {name}")
-
-
-def _real(value: Any, kind: MaskKind, scale: _Scale, stride: int, owner: str, rank: int) -> np.ndarray:
-    if kind == "lengths":
-        return real_from_lengths(to_host(value, kind, (scale.rows,), owner), kind, scale.length, scale.spans[0], stride)
-    if rank == 2:
-        return real_from_mask(to_host(value, kind, (scale.rows,), owner)[:, None], kind, kind)
-    strided = to_host(value, kind, (scale.rows, -1), owner)[:, ::stride]
-    hint = "Give a list with a mask for each scale, or a mask_stride for scales made by x[:, ::N]."
-    return real_from_mask(to_host(strided, kind, (scale.rows, scale.length), owner, hint), kind, kind)

@@ -1,110 +1,168 @@
 """Streaming `aggregate`: blocks of rows, with long rows cut along their steps."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from fusecli.aggregate import formula as aggregation
+from fusecli.aggregate import formula
+from fusecli.aggregate.checks import refuse_empty_rows, split_segments, whole_numbers
 from fusecli.aggregate.recipe import Recipe
-from fusecli.backends.base import Array, Backend, Mask
-from fusecli.base.slicing import cut, extent
-from fusecli.engine.plan import OUTPUT_MASK, Plan, Schedule
-from fusecli.engine.worker import Worker
-from fusecli.rows.feature import Feature
-from fusecli.rows.padding import Padding, empty_row_error
+from fusecli.base.errors import InputError
+from fusecli.base.slicing import cut_by_cost
+from fusecli.base.text import listed, shape_text
+from fusecli.engine.plan import Plan, Schedule
+from fusecli.engine.step_results import StepLayout
+from fusecli.engine.worker import Worker, row_of_step
+from fusecli.rows.binding import step_reader
+from fusecli.rows.blocks import Rows, chunks_of, larger, spans_of
+from fusecli.rows.contents import Contents
+from fusecli.rows.feature import Feature, real_steps_of
+from fusecli.rows.padding import MASK_TILE, BoundMask
+from fusecli.rows.readers import GridReader
+from fusecli.rows.steps import ABSENT, PerRow, Steps, as_array
+from fusecli.rows.zero_padding import refuse_zero_ends
 
 # A time-first file is read a step at a time, so a block takes enough rows to make each read this long.
 _TIME_FIRST_RUN = 1 << 15
 
 
-def real_mask(feature: Feature, padding: Padding | None, rows: slice, span: slice) -> Mask:
-    """Like a mask for `span`, which may reach past the scale's end."""
-    real = np.zeros((extent(rows), extent(span)), bool)
-    if (inside := min(span.stop, feature.view.steps) - span.start) > 0:
-        real[:, :inside] = padding.real(slice(span.start, span.start + inside)) if padding else True
-    return real
+class Segments:
+    """The result has a row for each segment, so they are counted before the work."""
 
-
-class _StoredScale:
-    def __init__(self, feature: Feature, rows: slice, skip: int, tile: int, worker: Worker) -> None:
-        self.length, self.padding = feature.view.steps, feature.padding(rows, skip)
-        self._feature, self._rows, self._tile, self._worker = feature, rows, tile, worker
-
-    @property
-    def spans(self) -> Sequence[slice]:
-        return cut(self.length, self._tile // (extent(self._rows) * self._feature.view.units))
-
-    def steps(self, span: slice) -> Array:
-        return self._worker.read(self._feature, self._rows, span)
-
-    def step(self, index: int | np.ndarray) -> Array:
-        return self._worker.pick(self._feature, self._rows, index)
-
-
-@dataclass(frozen=True, kw_only=True)
-class AggregationPlan(Plan):
-    recipe: Recipe
-
-    def schedule(self, backend: Backend) -> Schedule:
-        recipe, tile, views = self.recipe, backend.budget.tile, [feature.view for feature in self.features]
-        width, longest = sum(view.units for view in views), max(view.steps for view in views)
-        reads_all = recipe.keeps_steps or bool(recipe.reductions)
-        if recipe.keeps_steps:
-            row_elements = longest * width
-        elif recipe.reductions:
-            row_elements = max(view.steps * view.units for view in views)
-        else:
-            row_elements = longest if recipe.skip or any(feature.masks for feature in self.features) else 1
-        rows = tile // row_elements
-        if time_first := [view.units for view in views if view.layout == "time-first"]:
-            # Where steps are written out again, the rows that help reading shorten the writes.
-            wanted = int((tile / width) ** 0.5) if recipe.keeps_steps else _TIME_FIRST_RUN // min(time_first)
-            rows = max(rows, wanted)
-        pooled_width = width * len(recipe.modes)
-        block_rows = max(1, min(rows, tile // pooled_width))
-        return Schedule(
-            cut(views[0].rows, block_rows),
-            partial(self._run, tile),
-            held_elements=3 * tile + 3 * (max(tile, width) if recipe.keeps_steps else block_rows * pooled_width),
-            read_elements=sum(view.size if reads_all else view.rows * view.units for view in views),
-        )
-
-    def _run(self, tile: int, rows: slice, worker: Worker) -> None:
-        scales = [_StoredScale(feature, rows, self.recipe.skip, tile, worker) for feature in self.features]
-        for feature, scale in zip(self.features, scales, strict=True):
-            empty = scale.padding.empty_row if scale.padding else None
-            if empty is not None and not self.selection.zero_empty_rows:
-                after = f" after --skip {self.recipe.skip}" if self.recipe.skip else ""
-                raise empty_row_error(rows.start + empty, f"step in {feature.name}{after}")
-        if self.recipe.keeps_steps:
-            self._stack(scales, tile, rows, worker)
-        else:
-            pooled = aggregation.pool(scales, self.recipe, worker.ops)
-            box = (rows, slice(0, pooled.shape[1]))
-            worker.write(self.result, self.result.shape, box, pooled, partial(self._suspects, tile, worker))
-
-    def _stack(self, scales: Sequence[_StoredScale], tile: int, rows: slice, worker: Worker) -> None:
-        width = sum(feature.view.units for feature in self.features)
-        shape = (self.result.shape[0], max(scale.length for scale in scales), width)
-        divisors = aggregation.flatten_divisors(scales, self.recipe, worker.ops)
-        for span in cut(shape[1], tile // (extent(rows) * width)):
-            joined = aggregation.stack(scales, span, self.recipe, divisors, worker.ops)
-            worker.write(
-                self.result, shape, (rows, span, slice(0, width)), joined, partial(self._suspects, tile, worker)
+    def __init__(self, contents: Contents, recipe: Recipe) -> None:
+        self._features, self._recipe = contents.features, recipe
+        named = contents.named["--segments"]
+        if len(named) != 1:
+            raise InputError(f"--segments matches {listed(named)}", "Name one tensor.")
+        ((entry, *_),) = named.values()
+        is_numeric = entry.tensor.dtype.kind in ("integer", "float")
+        readers = [step_reader(feature, entry.tensor) if is_numeric else None for feature in self._features]
+        if not readers[0] or not all(readers):
+            feature = self._features[readers.index(None)]
+            raise InputError(
+                f"--segments needs an integer for each step, {shape_text(feature.mask_shape)} for {feature.name}, "
+                f"but {entry.name} is {entry.tensor.dtype.name} {shape_text(entry.tensor.shape)}",
+                "Save the ids as a mask would be, with a negative one where a step belongs to no segment.",
             )
-            if len(self.computed) > 1:
-                masks = [real_mask(f, s.padding, rows, span) for f, s in zip(self.features, scales, strict=True)]
-                worker.writer.write(OUTPUT_MASK, shape[:2], (rows, span), np.logical_or.reduce(masks))
+        self._ids = BoundMask(entry.name, "mask", entry.tensor, readers[0], order=contents.alignment.order_of(entry.origin))
+        rows = [chunk.start + self.of_chunk(chunk)[1] for chunk in chunks_of(self._features, MASK_TILE * 16)]
+        self.rows = np.concatenate([np.empty(0, "i8"), *rows])  # of the input, for each row of the result
 
-    def _suspects(self, tile: int, worker: Worker, row: int) -> Sequence[Feature]:
-        """Those that pool to something not finite on their own: NaN in a step that is passed over does no harm."""
-        probe = Recipe(("sum",)) if self.recipe.keeps_steps else self.recipe
-        scales = [
-            _StoredScale(feature, slice(row, row + 1), self.recipe.skip, tile, worker) for feature in self.features
-        ]
-        peaks = [float(abs(aggregation.pool([scale], probe, worker.ops)).max()) for scale in scales]
+    def of_chunk(self, chunk: slice) -> tuple[list[Steps], np.ndarray, np.ndarray]:
+        rows, feature = range(chunk.start, chunk.stop), self._features[0]
+        stored = feature.stored_steps(rows)
+        ids = self._ids.for_each_step(rows, stored, feature.name, lambda ids: whole_numbers(ids[:, 0], self._ids.name))
+        return split_segments(real_steps_of(self._features, rows), ids, stored.each_count, self._recipe)
+
+
+class _Block(NamedTuple):
+    rows: slice  # of the result
+    steps: Sequence[Steps]  # of each feature
+    segments: tuple[np.ndarray, np.ndarray] | None  # each row's row of the input, and its id
+
+
+class AggregationBlocks:
+    def __init__(self, plan: Plan, recipe: Recipe, layout: StepLayout | None, segments: Segments | None, tile: int) -> None:
+        self._plan, self._features, self._layout, self._segments, self._tile = plan, plan.features, layout, segments, tile
+        self._result, self._ends = plan.computed[0], recipe.ends
+        # Zeros at a row's ends are noticed in what is read, unless the ends aren't what is read.
+        self._reads_ends = not (recipe.skip or recipe.skip_last or segments or recipe.combine == "steps")
+        self._recipe = replace(recipe, skip=0, skip_last=0) if segments else recipe
+        self._read_widths = [(feature.read_with[0] if feature.read_with else feature).width for feature in self._features]
+        self._width = sum([feature.width for feature in self._features])
+        self._most_steps = max(1, tile // (self._width if recipe.keeps_steps else max(self._read_widths)))
+        self._pooled_width = self._width * len(recipe.modes)
+        self._fewest_rows = self._rows_for_long_reads()
+
+    def _rows_for_long_reads(self) -> int:
+        readers = [feature.reader for feature in self._features]
+        widths = [reader.width for reader in readers if isinstance(reader, GridReader) and reader.is_time_first]
+        if not widths:
+            return 1
+        # Where steps are written out again, the rows that help reading shorten the writes.
+        wanted = math.isqrt(self._tile // self._width) if self._recipe.keeps_steps else _TIME_FIRST_RUN // min(widths)
+        return max(1, min(wanted, self._tile // self._pooled_width))
+
+    def schedule(self) -> Schedule:
+        chunks = chunks_of(self._features, self._tile, self._fewest_rows)
+        held = 3 * self._tile + 3 * max(self._tile, self._pooled_width)
+        # Without masks, the blocks of a small file are those of every file of its shape.
+        is_fixed = len(chunks) == 1 and self._reads_ends and not any(feature.masks for feature in self._features)
+        blocks = self._split(chunks[0]) if is_fixed else ()
+        return Schedule(chunks, (lambda _: blocks) if is_fixed else self._split, self._run, held)
+
+    def _split(self, chunk: slice) -> list[_Block]:
+        features, first_row, segments = self._features, chunk.start, None
+        if self._segments:
+            each, rows, ids = self._segments.of_chunk(chunk)
+            first_row, segments = int(np.searchsorted(self._segments.rows, chunk.start)), (chunk.start + rows, ids)
+        else:
+            each = real_steps_of(features, range(chunk.start, chunk.stop))
+        if not self._plan.contents.selection.zero_empty_rows:
+            refuse_empty_rows([feature.name for feature in features], each, self._recipe, lambda row: chunk.start + row)
+        for feature in () if self._reads_ends else features:
+            stored_rows = as_array(feature.stored_steps(range(chunk.start, chunk.stop)).stored_rows)
+            refuse_zero_ends(feature, stored_rows[stored_rows != ABSENT], self._ends)
         return [
-            feature for feature, peak in zip(self.features, peaks, strict=True) if not peak < np.inf
-        ] or self.features
+            _Block(
+                slice(first_row + some.start, first_row + some.stop),
+                [steps.of_rows(some) for steps in each],
+                segments and (segments[0][some], segments[1][some]),
+            )
+            for some in cut_by_cost(each[0].rows, self._row_costs(each), self._tile, self._fewest_rows)
+        ]
+
+    def _row_costs(self, each: Sequence[Steps]) -> PerRow:
+        """The most elements that a row takes up at once."""
+        costs: PerRow = self._pooled_width
+        if self._recipe.keeps_steps or self._recipe.totals:
+            for steps, width in zip(each, self._read_widths, strict=True):
+                if self._recipe.combine == "steps":
+                    costs = costs + steps.counts * width
+                else:
+                    costs = larger(costs, steps.counts * (self._width if self._recipe.keeps_steps else width))
+        return costs
+
+    def _run(self, block: _Block, worker: Worker) -> None:
+        ends, rows = self._ends if self._reads_ends else (), range(block.rows.start, block.rows.stop)
+        stored = [worker.rows(feature, steps, ends) for feature, steps in zip(self._features, block.steps, strict=True)]
+        scales = formula.combine_steps(
+            stored, lambda: [feature.stored_counts(rows) for feature in self._features], self._recipe, worker.ops
+        )
+        if self._layout:
+            self._write_steps(self._layout, block, formula.side_by_side(scales, self._recipe, self._most_steps, worker.ops), worker)
+            return
+        pooled = formula.pool(scales, self._recipe, self._most_steps, worker.ops)
+        values = worker.checked(self._result, pooled, partial(self._blame, block, worker))
+        worker.writer.write(self._result.name, block.rows.start * (values.size // len(values)), values)
+        for spec, numbers in zip(self._plan.computed[1:], block.segments or (), strict=True):
+            worker.writer.write(spec.name, block.rows.start, numbers)
+
+    def _write_steps(self, layout: StepLayout, block: _Block, joined: Rows, worker: Worker) -> None:
+        spans = spans_of(joined.steps, self._most_steps)
+        for span in spans:
+            steps = joined.steps.between(span.start, span.stop)
+            values = worker.checked(
+                self._result,
+                joined.read(span.start, span.stop).packed,
+                lambda index, steps=steps: self._blame(block, worker, row_of_step(steps, index)),  # type: ignore[misc]
+            )
+            layout.write(self._result.name, block.rows, steps, values, worker.writer, len(spans) == 1 or steps.rows == 1)
+        layout.write_mask(self._plan.computed[1:], block.rows, joined.steps, worker.writer)
+
+    def _blame(self, block: _Block, worker: Worker, row: int) -> tuple[str, Iterator[tuple[Feature, Steps]]]:
+        """Those first that pool to something not finite on their own: NaN in a step that is passed over does no harm."""
+        modes = ("sum",) if self._recipe.keeps_steps else self._recipe.modes
+        alone = Recipe(modes, skip=self._recipe.skip, skip_last=self._recipe.skip_last, bidirectional=self._recipe.bidirectional)
+        suspects = [(feature, steps.of_rows(slice(row, row + 1))) for feature, steps in zip(self._features, block.steps, strict=True)]
+
+        def is_finite(suspect: tuple[Feature, Steps]) -> bool:
+            pooled = formula.pool([worker.rows(*suspect, ends=())], alone, self._most_steps, worker.ops)
+            return float(abs(pooled).max()) < math.inf
+
+        spoiled = [suspect for suspect in suspects if not is_finite(suspect)]
+        return str(block.segments[0][row] if block.segments else block.rows.start + row), iter(spoiled or suspects)

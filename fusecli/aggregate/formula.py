@@ -1,122 +1,103 @@
-"""Multi-scale aggregation."""
+"""Multi-scale aggregation of a block of rows. `most_steps` is how many steps may be read at once."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence
 
-import numpy as np
-
+from fusecli.aggregate.modes import POOLINGS, Scale, both_directions, last
 from fusecli.aggregate.recipe import Recipe
-from fusecli.backends.base import Array, Ops
+from fusecli.aggregate.totals import Totals
+from fusecli.backends.base import Array, Ops, Tokens
+from fusecli.backends.tokens import for_each_step
 from fusecli.base.dtypes import F32, F64
-from fusecli.rows.padding import Padding
+from fusecli.base.errors import InputError
+from fusecli.base.slicing import cut
+from fusecli.rows.blocks import Rows, as_tokens, rows_end_to_end, spans_of
+from fusecli.rows.steps import PerRow, steps_in_any
 
 
-class Scale(Protocol):
-    """A block of rows of one scale, (rows, length, units), which may be too long to hold at once."""
+def combine_steps(scales: Sequence[Rows], stored_counts: Callable[[], Sequence[PerRow]], recipe: Recipe, ops: Ops) -> Sequence[Rows]:
+    """The scales as the modes see them: truncated, and made into one where that happens step by step."""
+    if width := recipe.truncate:
+        scales = [scale.mapped(lambda values: values[..., :width], min(width, scale.width)) for scale in scales]
+    if recipe.combine == "steps":
+        return [rows_end_to_end(scales, stored_counts(), ops)]
+    if not recipe.mixes_steps:
+        return scales
+    if not all(scales[0].steps.same_as(scale.steps) for scale in scales):
+        raise InputError(
+            f"--mode {','.join(recipe.modes)} needs the scales mixed step by step, but their lengths or padding differ",
+            "Use --combine concat or a mode such as average, for which each scale can be pooled before they are mixed.",
+        )
 
-    length: int
-    padding: Padding | None
+    def read_mixed(first: PerRow, stop: PerRow) -> Tokens:
+        tokens = scales[0].read(first, stop)
+        parts = (tokens.values if i == 0 else scale.read(first, stop).values for i, scale in enumerate(scales))
+        return tokens.holding(_mix(parts, recipe.mixing_weights(len(scales))))
 
-    @property
-    def spans(self) -> Sequence[slice]:
-        """Pieces that cover the steps, each small enough to hold."""
-
-    def steps(self, span: slice) -> Array:
-        """(rows, span, units). With padding, the caller may write to it."""
-
-    def step(self, index: int | np.ndarray) -> Array:
-        """(rows, units): one step of each row."""
-
-
-def pool(scales: Sequence[Scale], recipe: Recipe, ops: Ops) -> Array:
-    """(rows, modes * units): each mode's result for all scales, then the next mode's."""
-    if len(recipe.modes) == 1:
-        parts = [_pool_scale(scale, recipe, ops)[0] for scale in scales]
-    else:
-        by_scale = [_pool_scale(scale, recipe, ops) for scale in scales]
-        parts = [part for by_mode in zip(*by_scale, strict=True) for part in by_mode]
-    return _join(parts, recipe, ops)
+    return [Rows(scales[0].steps, scales[0].width, read_mixed)]
 
 
-def _pool_scale(scale: Scale, recipe: Recipe, ops: Ops) -> list[Array]:
-    padding = scale.padding
-    reduced = _reduce(scale, recipe.reductions, ops) if recipe.reductions else {}
-    count = scale.length if padding is None else np.maximum(padding.count, 1.0)[:, None]
-    parts = []
+def pool(unskipped: Sequence[Rows], recipe: Recipe, most_steps: int, ops: Ops) -> Array:
+    """(rows, modes * units): each mode's result for all scales, then the next mode's. Stacked, (rows, scales, ...)."""
+    scales = [Scale(rows.trimmed(recipe.skip, recipe.skip_last), rows, Totals(recipe.totals, ops)) for rows in unskipped]
+    if recipe.totals:
+        _gather_totals(scales, most_steps)
+    by_mode = []
     for mode in recipe.modes:
-        match mode:
-            case "last" | "concat" | "none":
-                part = scale.step(scale.length - 1 if padding is None else padding.last)
-                if recipe.bidirectional and mode == "last":
-                    backward, half = scale.step(0 if padding is None else padding.first), part.shape[1] // 2
-                    part = ops.concat([part[:, :half], backward[:, half:]], 1)
-            case "first":
-                part = scale.step(0 if padding is None else padding.first)
-            case "average":
-                part = _divided(reduced["sum"], count, ops)
-            case "sqrt-mean":
-                part = _divided(reduced["sum"], count**0.5, ops)
-            case "weighted-mean":
-                part = _divided(reduced["ramp"], count * (count + 1) / 2, ops)
-            case _:
-                part = reduced[mode]
-        parts.append(part if padding is None or padding.empty_row is None else ops.fill(part, padding.count > 0, 0))
-    return parts
+        function = both_directions if recipe.bidirectional and mode == "last" else POOLINGS[mode].pool if mode in POOLINGS else last
+        parts = [function(scale, ops) for scale in scales]
+        if recipe.normalize_each:
+            parts = [_unit_length(part, ops) for part in parts]
+        if recipe.mixes and not recipe.mixes_steps:
+            parts = [_mix(parts, recipe.mixing_weights(len(parts)))]
+        by_mode.append(parts)
+    if recipe.combine == "stack":
+        joined = ops.concat([ops.concat(parts, 1)[:, None] for parts in zip(*by_mode, strict=True)], 1)
+    else:
+        joined = ops.concat([part for parts in by_mode for part in parts], 1)
+    return _unit_length(joined, ops) if recipe.normalize else joined
 
 
-def _divided(values: Array, divisor: float | np.ndarray, ops: Ops) -> Array:
-    if isinstance(divisor, np.ndarray):
-        # Counts aren't exact in the 16-bit types.
-        return values / ops.from_host(divisor, values if values.itemsize > 2 else ops.cast(values[:0], F32))
-    return values / divisor
+def _gather_totals(scales: Sequence[Scale], most_steps: int) -> None:
+    """All scales take a span before the next is read, since layers that are stored side by side share their reads."""
+    all_steps = [scale.rows.steps for scale in scales]
+    longest = max([steps.longest for steps in all_steps])
+    fits = max([steps.total for steps in all_steps]) <= most_steps
+    for span in [slice(0, longest)] if fits else cut(longest, most_steps // all_steps[0].rows):
+        for scale in scales:
+            if span.start == 0 or span.start < scale.rows.steps.longest:
+                scale.totals.add(scale.rows.read(span.start, span.stop), span)
 
 
-def _reduce(scale: Scale, reductions: frozenset[str], ops: Ops) -> dict[str, Array]:
-    """Over the real steps, in one pass: their `sum`, their `max`, and the `ramp` that weighs the kth by k."""
-    totals: dict[str, Array] = {}
-    seen: np.ndarray | int = 0
-    for span in scale.spans:
-        values, found = scale.steps(span), {}
-        real = None if scale.padding is None else scale.padding.real(span)
-        if "max" in reductions:
-            found["max"] = ops.max(values if real is None else ops.fill(values, real, -np.inf), 1)
-        if real is not None and reductions != {"max"}:
-            values = ops.fill(values, real, 0)  # padding may hold NaN, which a weight of zero wouldn't stop
-        if "sum" in reductions:
-            found["sum"] = ops.sum_steps(values, None)
-        if "ramp" in reductions:
-            ranks = np.arange(span.start + 1, span.stop + 1)[None] if real is None else seen + real.cumsum(1)
-            found["ramp"], seen = ops.sum_steps(values, ranks), ranks[:, -1:]
-        if not totals:
-            totals = found
-            continue
-        for name, part in found.items():
-            totals[name] = ops.maximum(totals[name], part) if name == "max" else ops.cast(totals[name], F64) + part
-    return totals
+def side_by_side(unskipped: Sequence[Rows], recipe: Recipe, most_steps: int, ops: Ops) -> Rows:
+    """For `sequence` and `flatten`: at each step that is real in any scale, all scales, with zeros where one isn't."""
+    scales = [rows.trimmed(recipe.skip, recipe.skip_last) for rows in unskipped]
+    steps = steps_in_any([scale.steps for scale in scales])
+    is_flat = recipe.modes == ("flatten",)
+    divisors = _flat_divisors(scales, recipe, most_steps, ops) if is_flat and (recipe.normalize or recipe.normalize_each) else None
+
+    def read(first: PerRow, stop: PerRow) -> Tokens:
+        wanted = steps.between(first, stop)
+        parts = [
+            scale.read(first, stop) if scale.steps.same_as(steps) else as_tokens(scale.at(wanted, ops), wanted)
+            for scale in scales
+        ]
+        values = [part.values for part in parts]
+        if divisors:
+            values = [part.values / for_each_step(one, part, ops) for part, one in zip(parts, divisors, strict=True)]
+        elif recipe.normalize_each:
+            values = [_unit_length(part, ops) for part in values]
+        joined = ops.concat(values, -1)
+        return parts[0].holding(_unit_length(joined, ops) if recipe.normalize and not is_flat else joined)
+
+    return Rows(steps, sum(scale.width for scale in scales), read)
 
 
-def stack(scales: Sequence[Scale], span: slice, recipe: Recipe, divisors: Sequence[Array] | None, ops: Ops) -> Array:
-    """(rows, span, units): the scales side by side, with zeros at padding and past a scale's end."""
-    parts = [_zero_padded(scale, span, ops) for scale in scales]
-    if recipe.modes == ("sequence",):
-        return _join(parts, recipe, ops)
-    if divisors:
-        parts = [part / divisor[:, None] for part, divisor in zip(parts, divisors, strict=True)]
-    return ops.concat(parts, 2)
-
-
-def flatten_divisors(scales: Sequence[Scale], recipe: Recipe, ops: Ops) -> list[Array] | None:
+def _flat_divisors(scales: Sequence[Rows], recipe: Recipe, most_steps: int, ops: Ops) -> list[Array]:
     """(rows, 1) for each scale. A flattened row is normalized over all its steps, which takes a pass of its own."""
-    if recipe.modes != ("flatten",) or not (recipe.normalize or recipe.normalize_each):
-        return None
-    norms: list[Array] = []
+    norms = []
     for scale in scales:
-        norm = None
-        for span in scale.spans:
-            values = _zero_padded(scale, span, ops)
-            more = _norm(values.reshape(len(values), values.shape[1] * values.shape[2]), ops)
-            norm = more if norm is None else _norm(ops.cast(ops.concat([norm, more], 1), F64), ops)
-        norms.append(norm)
+        by_span = [_row_norms(scale.read(span.start, span.stop), ops) for span in spans_of(scale.steps, most_steps)]
+        norms.append(_norm(ops.concat(by_span, 1), ops))
     divisors = [_as_divisor(norm) if recipe.normalize_each else 1 for norm in norms]
     if recipe.normalize:
         whole = _norm(ops.concat([norm / divisor for norm, divisor in zip(norms, divisors, strict=True)], 1), ops)
@@ -124,21 +105,26 @@ def flatten_divisors(scales: Sequence[Scale], recipe: Recipe, ops: Ops) -> list[
     return divisors
 
 
-def _zero_padded(scale: Scale, span: slice, ops: Ops) -> Array:
-    inside = slice(min(span.start, scale.length), min(span.stop, scale.length))
-    values = scale.steps(inside)
-    if scale.padding is not None:
-        values = ops.fill(values, scale.padding.real(inside), 0)
-    rows, steps, units = values.shape
-    missing = span.stop - span.start - steps
-    return ops.concat([values, ops.zeros((rows, missing, units), values)], 1) if missing else values
+def _row_norms(tokens: Tokens, ops: Ops) -> Array:
+    by_step = _norm(tokens.values, ops)
+    if tokens.counts is None:
+        return _norm(by_step[..., 0], ops)
+    peak = _as_divisor(ops.fill(ops.max_steps(tokens.holding(by_step)), tokens.counts > 0, 0))
+    shares = ops.cast(by_step / for_each_step(peak, tokens, ops), F64)
+    squares = ops.sum_steps(tokens.holding(shares * shares))
+    norms = peak * (squares + (squares == 0)) ** 0.5 * (squares > 0)
+    return ops.cast(norms, F64 if by_step.itemsize == 8 else F32)
 
 
-def _join(parts: list[Array], recipe: Recipe, ops: Ops) -> Array:
-    if recipe.normalize_each:
-        parts = [part / _as_divisor(_norm(part, ops)) for part in parts]
-    joined = ops.concat(parts, -1)
-    return joined / _as_divisor(_norm(joined, ops)) if recipe.normalize else joined
+def _mix(parts: Iterable[Array], weights: Sequence[float]) -> Array:
+    total = None
+    for part, weight in zip(parts, weights, strict=True):
+        total = part * weight if total is None else total + part * weight
+    return total
+
+
+def _unit_length(values: Array, ops: Ops) -> Array:
+    return values / _as_divisor(_norm(values, ops))
 
 
 def _norm(values: Array, ops: Ops) -> Array:
@@ -150,5 +136,6 @@ def _norm(values: Array, ops: Ops) -> Array:
 
 
 def _as_divisor(norm: Array) -> Array:
-    """Zeros stay zero, and a norm that overflowed gives NaN, where dividing by it would give plausible zeros."""
-    return norm + (norm == 0) + norm * 0
+    never_zero = norm + (norm == 0)  # so that zeros stay zero
+    nan_if_infinite = norm * 0  # since dividing by a norm that overflowed would give plausible zeros
+    return never_zero + nan_if_infinite

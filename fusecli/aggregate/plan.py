@@ -1,103 +1,132 @@
 """Planning `aggregate`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
-import numpy as np
-
-from fusecli.aggregate.blocks import AggregationPlan, real_mask
-from fusecli.aggregate.recipe import POOLING_MODES, Recipe
+from fusecli.aggregate.blocks import AggregationBlocks, Segments
+from fusecli.aggregate.modes import POOLINGS
+from fusecli.aggregate.recipe import Recipe
+from fusecli.backends.base import Backend
 from fusecli.base import limits
-from fusecli.base.dtypes import BOOL
-from fusecli.base.errors import InputError
-from fusecli.base.slicing import cut
-from fusecli.engine.plan import OUTPUT_MASK, natural_dtype
+from fusecli.base.dtypes import I64
+from fusecli.base.errors import Choice, InputError
+from fusecli.engine.plan import Description, OutputOptions, Plan, Schedule
+from fusecli.engine.step_results import StepLayout
 from fusecli.files.provenance import Record
 from fusecli.files.writer import TensorSpec
+from fusecli.rows.blocks import chunks_of
 from fusecli.rows.catalog import Catalog
-from fusecli.rows.feature import MASK_TILE, Feature
-from fusecli.rows.kept import check_kept, choose_kept
-from fusecli.rows.masks import attach_masks
-from fusecli.rows.options import OutputOptions, Selection
-from fusecli.rows.selection import choose_features
+from fusecli.rows.contents import Contents, read_contents
+from fusecli.rows.feature import Feature, real_steps_of
+from fusecli.rows.options import Selection
+from fusecli.rows.padding import MASK_TILE
+from fusecli.rows.selection import Needs
 
 
-@dataclass(frozen=True)
-class Aggregation:
+class Aggregation(NamedTuple):
     recipe: Recipe
-    result_name = "aggregated"
+    names_pooling: bool = True  # the user chose the mode, where otherwise it is the default
+    result_name: str = "aggregated"
 
-    def plan(self, catalog: Catalog, selection: Selection, output: OutputOptions) -> AggregationPlan:
+    def plan(self, catalog: Catalog, selection: Selection, output: OutputOptions) -> "AggregationPlan":
         recipe = self.recipe
-        kept = choose_kept(catalog, selection.keep)
-        features = choose_features(catalog, selection, kept, {recipe.rank})
-        shape = recipe.result_shape([feature.name for feature in features], [feature.shape for feature in features])
-        if not recipe.keeps_steps and shape[1] > limits.POOLED_WIDTH:
+        # `concat` sounds like the mode for joining pooled tensors, so it doesn't make them one sample.
+        pools = self.names_pooling and all(mode in POOLINGS and mode != "concat" for mode in recipe.modes)
+        needs = Needs((recipe.rank,), shared_time_axis=True, pools=pools, refuses_whole_output=True)
+        flags = {"--segments": [recipe.segments]} if recipe.segments is not None else None
+        return AggregationPlan(read_contents(catalog, selection, needs, flags, self._checked), output, recipe, self.result_name)
+
+    def _checked(self, features: list[Feature]) -> list[Feature]:
+        self.recipe.check_scales([feature.name for feature in features], [feature.shape for feature in features])
+        return features
+
+
+def refuse_uneven_results(contents: Contents) -> None:
+    for feature in contents.features:
+        if _is_uneven(feature, contents):
             raise InputError(
-                f"the result would be {shape[1]:,} units wide, over the limit of {limits.POOLED_WIDTH:,}",
+                f"{feature.name} joins scales whose real steps differ, so pooling it would count their zero padding",
+                "Otherwise pool the scales themselves.",
+                choices=[Choice(("--no-mask",), "the zeros should count")],
+            )
+
+
+def _is_uneven(feature: Feature, contents: Contents) -> bool:
+    return bool(contents.catalog.records[feature.entry.origin].get("uneven_steps")) and not feature.is_unpadded
+
+
+class AggregationPlan(Plan):
+    def __init__(self, contents: Contents, output: OutputOptions, recipe: Recipe, result_name: str) -> None:
+        super().__init__(contents, output)
+        self.recipe, name = recipe, output.name or result_name
+        self.segments = Segments(contents, recipe) if recipe.segments is not None else None
+        self.step_layout: StepLayout | None = None
+        self.details = {"operation": "aggregate", "options": recipe.record(), "columns": self._columns()}
+        widths = recipe.part_widths([feature.width for feature in self.features])
+        self.computed = self._step_outputs(name, sum(widths)) if recipe.keeps_steps else self._pooled_outputs(name, widths)
+        self.description = Description(_title(recipe), ["scale"] * len(self.features), "time", "units")
+        self._schedules: dict[object, Schedule] = {}
+
+    def _pooled_outputs(self, name: str, widths: list[int]) -> list[TensorSpec]:
+        modes = len(self.recipe.modes)
+        if modes * sum(widths) > limits.POOLED_WIDTH:
+            raise InputError(
+                f"the result would be {modes * sum(widths):,} units wide, over the limit of {limits.POOLED_WIDTH:,}",
                 "Take fewer modes at once.",
             )
-        check_kept(kept, shape[0])
-        features = attach_masks(features, catalog, selection, one_clock=True)
-        uneven = [f for f in features if catalog.records[f.entry.origin].get("uneven_steps") and not selection.no_mask]
-        if uneven and recipe.modes[0] in POOLING_MODES:
-            raise InputError(
-                f"{uneven[0].name} joins scales whose real steps differ, so pooling it would count their zero padding",
-                "Pool the scales themselves, or add --no-mask to pool the zeros too.",
-            )
+        if self.recipe.rank == 3:
+            refuse_uneven_results(self.contents)
+        rows = len(self.segments.rows) if self.segments else self.features[0].rows
+        result = TensorSpec(name, self.dtype, (rows, modes * sum(widths)), ("batch", "units"))
+        if self.recipe.combine == "stack":
+            result = result._replace(shape=(rows, len(widths), modes * widths[0]), axes=("batch", "scales", "units"))
+        if not self.segments:
+            return [result]
+        self.kept, self.has_file_id = [column.repeated(self.segments.rows) for column in self.kept], False
+        return [result, *(TensorSpec(name, I64, (rows,), ("batch",)) for name in ("row", "segment"))]
 
-        axes = ("batch", "time", "units") if len(shape) == 3 else ("batch", "units")
-        computed = [TensorSpec(output.name or self.result_name, output.dtype or natural_dtype(features), shape, axes)]
-        details: Record = {"operation": "aggregate", "options": self._options, "columns": _columns(features, recipe)}
-        if recipe.modes == ("sequence",):
-            details["uneven_steps"] = bool(uneven) or _real_steps_differ(features, recipe.skip)
-            if recipe.skip or any(feature.masks for feature in features):
-                computed.append(TensorSpec(OUTPUT_MASK, BOOL, shape[:2], axes[:2]))
-        return AggregationPlan(
-            catalog=catalog,
-            features=features,
-            kept=kept,
-            selection=selection,
-            output=output,
-            computed=computed,
-            title=self._title,
-            roles=["scale"] * len(features),
-            axis_names=("time", "units"),
-            details=details,
-            recipe=recipe,
-        )
+    def _step_outputs(self, name: str, width: int) -> list[TensorSpec]:
+        recipe, is_flat = self.recipe, self.recipe.modes == ("flatten",)
+        layout = StepLayout(self.features, "time", self.output.merging, not is_flat, recipe.combine == "steps")
+        self.step_layout, self.known = layout, layout.columns()
+        if is_flat:
+            shape, may_fill_up = (layout.rows, layout.length * width), recipe.pad or self.features[0].is_one_sample
+            return [TensorSpec(name, self.dtype, shape, ("batch", "units"), padded_axes=(1,) if may_fill_up else ())]
+        inherits = any(_is_uneven(feature, self.contents) for feature in self.features)
+        self.details["uneven_steps"] = inherits or (recipe.combine == "concat" and self._real_steps_differ())
+        has_padding = bool(recipe.skip or recipe.skip_last)
+        return [layout.spec(name, self.dtype, ("units", width)), *layout.companions(has_padding)]
 
-    @cached_property
-    def _options(self) -> Record:
-        return {name: getattr(self.recipe, name) for name in self.recipe.__dataclass_fields__}
-
-    @cached_property
-    def _title(self) -> str:
-        flags = [name.replace("_", "-") for name, value in self._options.items() if value is True]
-        skip = [f"skip {self.recipe.skip}"] if self.recipe.skip else []
-        return ", ".join([f"aggregate: {' + '.join(self.recipe.modes)}", *skip, *flags])
-
-
-def _columns(features: Sequence[Feature], recipe: Recipe) -> list[Record]:
-    """In `flatten` and `sequence`, these are the columns within each step."""
-    parts = [(mode, feature) for mode in recipe.modes for feature in features]
-    stops = accumulate(feature.view.units for _, feature in parts)
-    return [
-        {"feature": feature.name, "mode": mode, "start": stop - feature.view.units, "stop": stop}
-        for (mode, feature), stop in zip(parts, stops, strict=True)
-    ]
-
-
-def _real_steps_differ(features: Sequence[Feature], skip: int) -> bool:
-    longest = max(feature.view.steps for feature in features)
-    if len(features) == 1 or not any(feature.masks for feature in features):
-        return any(feature.view.steps < longest for feature in features)
-    for rows in cut(features[0].view.rows, MASK_TILE // longest):
-        paddings = [feature.padding(rows, skip) for feature in features]
-        for span in cut(longest, MASK_TILE):
-            first, *others = (real_mask(*pair, rows, span) for pair in zip(features, paddings, strict=True))
-            if not all(np.array_equal(first, other) for other in others):
+    def _real_steps_differ(self) -> bool:
+        for rows in chunks_of(self.features, MASK_TILE * 16) if len(self.features) > 1 else ():
+            each = real_steps_of(self.features, range(rows.start, rows.stop))
+            first, *others = (steps.between(self.recipe.skip, steps.counts - self.recipe.skip_last) for steps in each)
+            if not all(first.same_as(other) for other in others):
                 return True
-    return False
+        return False
+
+    def _columns(self) -> list[Record]:
+        """In `flatten` and `sequence`, these are the columns within each step; when stacked, within each scale."""
+        names = [feature.name for feature in self.features]
+        widths = self.recipe.part_widths([feature.width for feature in self.features])
+        labels: list[Record] = [{"feature": name} for name in names]
+        if self.recipe.combine != "concat":
+            labels, widths = [{"features": names}], widths[:1]
+        parts = [(label | {"mode": mode}, n) for mode in self.recipe.modes for label, n in zip(labels, widths, strict=True)]
+        stops = accumulate([width for _, width in parts])
+        return [label | {"start": stop - width, "stop": stop} for (label, width), stop in zip(parts, stops, strict=True)]
+
+    def schedule(self, backend: Backend) -> Schedule:
+        if backend.budget not in self._schedules:  # a plan may serve many files
+            blocks = AggregationBlocks(self, self.recipe, self.step_layout, self.segments, backend.budget.tile)
+            self._schedules[backend.budget] = blocks.schedule()
+        return self._schedules[backend.budget]
+
+
+def _title(recipe: Recipe) -> str:
+    words = [f"aggregate: {' + '.join(recipe.modes)}"]
+    for name, value in recipe.record().items():
+        if value and name != "modes":
+            text = ",".join(f"{number:g}" for number in value) if isinstance(value, tuple) else value
+            words.append(name.replace("_", "-") + ("" if value is True else f" {text}"))
+    return ", ".join(words)

@@ -1,15 +1,17 @@
-"""The aggregation modes and their options, and the shapes that they accept."""
+"""The options of an aggregation, and the shapes that they accept."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from fusecli.aggregate.modes import MODES, POOLINGS
 from fusecli.base.errors import InputError, UsageError
 from fusecli.base.text import listed, shape_text
-from fusecli.rows.shapes import check_not_hollow, check_same_rows
+from fusecli.rows.feature import check_no_empty_axis
+from fusecli.rows.zero_padding import BOTH_ENDS, Ends
 
-POOLING_MODES = ("last", "first", "sum", "average", "weighted-mean", "sqrt-mean", "max", "concat")
-MODES = (*POOLING_MODES, "flatten", "sequence", "none")
+COMBINATIONS = ("concat", "mean", "sum", "stack", "steps")
 _ALIASES = {"auto": "last", "mean": "average", "avg": "average"}
 
 
@@ -21,6 +23,21 @@ def parse_modes(text: str) -> tuple[str, ...]:
     return modes
 
 
+def parse_combination(text: str) -> str | tuple[float, ...]:
+    """One of the names, or a weight for each scale."""
+    name = text.strip().lower().replace("average", "mean")
+    if name in COMBINATIONS:
+        return name
+    try:
+        weights = tuple(map(float, text.split(",")))
+    except ValueError:
+        weights = (math.nan,)
+    if not all(map(math.isfinite, weights)):
+        hint = f"Give one of {', '.join(COMBINATIONS)}, or a weight for each scale, such as 0.2,0.3,0.5."
+        raise UsageError(f"'{text}' is no way to combine scales", hint)
+    return weights
+
+
 @dataclass(frozen=True)
 class Recipe:
     modes: tuple[str, ...] = ("last",)
@@ -29,66 +46,112 @@ class Recipe:
     normalize_each: bool = False
     skip: int = 0
     bidirectional: bool = False
+    skip_last: int = 0
+    truncate: int | None = None
+    combine: str | tuple[float, ...] = "concat"
+    segments: str | None = None  # the name of their ids
 
     def __post_init__(self) -> None:
-        alone = [mode for mode in self.modes if mode not in POOLING_MODES]
-        if alone and len(self.modes) > 1:
-            raise UsageError(f"{alone[0]} can't be joined with other modes", f"These can: {', '.join(POOLING_MODES)}.")
-        if self.pad and self.modes != ("flatten",):
-            raise UsageError(f"--pad is for --mode flatten, not {listed(self.modes)}", "Drop --pad.")
-        if self.bidirectional and "last" not in self.modes:
-            raise UsageError(f"--bidirectional is for --mode last, not {listed(self.modes)}", "Drop --bidirectional.")
-        if self.skip < 0 or self.skip % 1 or (self.skip and self.modes == ("none",)):
-            raise UsageError(f"--skip {self.skip} makes no sense with --mode {listed(self.modes)}", "Drop --skip.")
+        if (alone := [mode for mode in self.modes if mode not in POOLINGS]) and len(self.modes) > 1:
+            raise UsageError(f"{alone[0]} can't be joined with other modes", f"These can: {', '.join(POOLINGS)}.")
+        for flag, number, lowest in (("--skip", self.skip, 0), ("--skip-last", self.skip_last, 0), ("--truncate", self.truncate, 1)):
+            if number is not None and (number < lowest or number % 1):
+                raise UsageError(f"{flag} {number} isn't a whole number from {lowest} on", f"Drop {flag} or correct it.")
+        mode, is_pooled_already = f"--mode {','.join(self.modes)}", self.rank == 2
+        for flag, other, clash in (
+            ("--pad", mode, self.pad and self.modes != ("flatten",)),
+            ("--bidirectional", mode, self.bidirectional and "last" not in self.modes),
+            ("--bidirectional", "--truncate", self.bidirectional and self.truncate),
+            ("--skip", mode, self.skip and is_pooled_already),
+            ("--skip-last", mode, self.skip_last and is_pooled_already),
+            ("--segments", mode, self.segments is not None and alone),
+            ("--segments", "--combine steps", self.segments is not None and self.combine == "steps"),
+            ("--combine steps", mode, self.combine == "steps" and is_pooled_already),
+            ("--combine stack", mode, self.combine == "stack" and self.keeps_steps),
+            # The scales are mixed before they are pooled, so they have no parts of their own.
+            ("--normalize-each", "mixing the scales", self.normalize_each and self.mixes and not is_pooled_already),
+        ):
+            if clash:
+                raise UsageError(f"{flag} doesn't go with {other}", f"Drop {flag}, or change the other.")
 
     @cached_property
     def keeps_steps(self) -> bool:
         return self.modes[0] in ("flatten", "sequence")
 
-    @cached_property
-    def reductions(self) -> frozenset[str]:
-        """What must be gathered over all steps. The other modes need only a row's first or last one."""
-        needs = {"sum": "sum", "average": "sum", "sqrt-mean": "sum", "weighted-mean": "ramp", "max": "max"}
-        return frozenset(needs[mode] for mode in self.modes if mode in needs)
-
     @property
     def rank(self) -> int:
         return 2 if self.modes == ("none",) else 3
 
-    def result_shape(self, names: Sequence[str], shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
-        """The result's shape, if scales of these shapes suit the recipe."""
+    @cached_property
+    def totals(self) -> frozenset[str]:
+        return frozenset(name for mode in self.modes if mode in POOLINGS for name in POOLINGS[mode].totals)
+
+    @cached_property
+    def ends(self) -> Ends:
+        """Of a row, at which padding with zeros would change the result."""
+        wanted = {end for mode in self.modes for end in (POOLINGS[mode].ends if mode in POOLINGS else BOTH_ENDS)}
+        if self.bidirectional or (self.skip and self.modes != ("last",)):
+            wanted.add("begins")
+        if self.skip_last and self.modes not in (("first",), ("cls",)):
+            wanted.add("ends")
+        return tuple(end for end in BOTH_ENDS if end in wanted)
+
+    @cached_property
+    def mixes(self) -> bool:
+        return self.combine not in ("concat", "stack", "steps")
+
+    @cached_property
+    def mixes_steps(self) -> bool:
+        """Linear modes give the same if the pooled scales are mixed, which is less work and needs no common steps."""
+        return self.mixes and (self.keeps_steps or any(not POOLINGS[m].is_linear for m in self.modes if m in POOLINGS))
+
+    def mixing_weights(self, scales: int) -> Sequence[float]:
+        return self.combine if isinstance(self.combine, tuple) else [1 / scales if self.combine == "mean" else 1] * scales
+
+    def part_widths(self, widths: Sequence[int]) -> list[int]:
+        """Of the parts that one mode's result has."""
+        truncated = [min(width, self.truncate or width) for width in widths]
+        return truncated if self.combine in ("concat", "stack") else truncated[:1]
+
+    def check_scales(self, names: Sequence[str], shapes: Sequence[Sequence[int]]) -> None:
         for name, shape in zip(names, shapes, strict=True):
             self._check_scale(name, shape)
-        check_same_rows(names, shapes)
-        rows, width = shapes[0][0], sum(shape[-1] for shape in shapes)
+        if isinstance(self.combine, tuple) and len(self.combine) != len(names):
+            raise InputError(
+                f"--combine has {len(self.combine)} weights for the {len(names)} scales {listed(names)}",
+                "Give one weight for each scale.",
+            )
+        if self.combine != "concat" and len({min(shape[-1], self.truncate or shape[-1]) for shape in shapes}) > 1:
+            widths = listed(f"{name} has {shape[-1]} units" for name, shape in zip(names, shapes, strict=True))
+            raise InputError(f"scales must agree in width to be combined so, but {widths}", "Use --combine concat.")
         needs_equal = "concat" in self.modes or (self.modes == ("flatten",) and not self.pad)
-        if needs_equal and len({shape[1] for shape in shapes}) > 1:
+        if needs_equal and self.combine != "steps" and len({shape[1] for shape in shapes}) > 1:
             lengths = listed(f"{name} has {shape[1]} steps" for name, shape in zip(names, shapes, strict=True))
             mode, hint = "concat", "Use --mode last, which takes each scale's own last step."
             if self.keeps_steps:
                 mode, hint = "flatten", "Add --pad to fill the shorter scales with zeros, or use --mode last."
             raise InputError(f"{mode} needs equal lengths, but {lengths}", hint)
-        if not self.keeps_steps:
-            return rows, width * len(self.modes)
-        steps = max(shape[1] for shape in shapes)
-        return (rows, steps * width) if self.modes == ("flatten",) else (rows, steps, width)
 
     def _check_scale(self, name: str, shape: Sequence[int]) -> None:
         if len(shape) != self.rank:
             axes = "(batch, units)" if self.rank == 2 else "(batch, time, units)"
-            hint = {
-                2: "Use --mode none to join tensors that are pooled already.",
-                3: "Pool it with --mode last or average.",
+            hints = {
+                2: "If its rows are samples that are pooled already, use --mode none. "
+                "If they are the steps of one sample, give --layout TD and a pooling --mode such as average.",
+                3: "Pool it with --mode last or another mode.",
             }
-            raise InputError(
-                f"--mode {listed(self.modes)} needs {axes}, but {name} is {shape_text(shape)}",
-                hint.get(
-                    len(shape), "Choose other tensors with --features; for CNN maps, give --layout channels-first."
-                ),
-            )
-        check_not_hollow(name, shape)
+            other = "Choose other tensors with --features; for CNN maps, give --layout channels-first."
+            cause = f"--mode {','.join(self.modes)} needs {axes}, but {name} is {shape_text(shape)}"
+            raise InputError(cause, hints.get(len(shape), other))
+        check_no_empty_axis(name, shape)
         if self.bidirectional and shape[-1] % 2:
             raise InputError(
                 f"--bidirectional needs even widths, but {name} has {shape[-1]} units",
-                "Drop the flag if the model runs in one direction.",
+                "Drop it if the model runs in one direction.",
             )
+
+    def record(self) -> dict[str, object]:
+        """Options that version 1 of the format didn't begin with are recorded only where they are used."""
+        options = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        later = {"skip_last": 0, "truncate": None, "combine": "concat", "segments": None}
+        return {name: value for name, value in options.items() if name not in later or value != later[name]}

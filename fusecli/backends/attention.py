@@ -1,146 +1,178 @@
-"""Softmax attention in tiles, so that no more than a cache's worth of scores exists at a time.
+"""Softmax attention over rows of any lengths, on any backend.
 
-Scores are in bits (the queries carry the factor log2 e), since exp2 is faster than exp.
+Scores are in bits: the queries carry the factor log2(e) / √d, so that the softmax is made of powers of two.
+Heads have keys and values of their own, side by side, or else one `shared` vector serves them all as both.
 """
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from fusecli.backends.base import Array, Mask, Ops
-from fusecli.base.dtypes import F32, F64
-from fusecli.base.slicing import Box, boxes
+from fusecli.backends.base import Array, Ops, Tokens
+from fusecli.backends.tokens import groups_of
+from fusecli.base.dtypes import F64
+from fusecli.base.slicing import Box, boxes, starts_of
 
-# While each query's total weight is within this factor of 1, weights neither overflow nor lose digits.
-_SAFE_TOTAL = 2.0**64
-# Lower scores weigh nothing beside the peak's 0, and exp2 is slow where it underflows.
+# Lower scores weigh nothing beside the peak's 0, and exp is slow where it underflows.
 _LOWEST_SCORE = -100.0
-# Rounding grows with the number of sums added up, so past this many spans they are kept in float64.
-_SPANS_IN_FLOAT32 = 32
+_NO_KEYS = -1e30  # stands for minus infinity, whose differences would be NaN
+_FEW_KEYS = 8
 
 
-class Memory(NamedTuple):
-    """A span of key tokens, zero at padding."""
-
-    tokens: Array  # (rows, keys, width): keys then values, or one vector that serves all heads as both
-    real: Mask | None
+class Attended(NamedTuple):
+    mixed: Array  # (queries, heads * width): the heads' mixtures of values, side by side
+    log_total: Array  # (queries, heads): log2 of the softmax's denominator
 
 
-class _Keys(NamedTuple):
-    vectors: Array  # (rows, groups, width, keys)
-    real: Mask | None
+class Rectangle(NamedTuple):
+    """Rows of similar lengths, padded to the longest with copies of their last token."""
+
+    queries: Array  # (rows, queries, width)
+    keys_values: Array  # (rows, keys, width)
+    real_keys: np.ndarray | None  # (rows, keys)
+    rows: np.ndarray | None = None  # their positions among all rows; None if these are all, and none is padded
+    query_indices: np.ndarray | None = None  # (rows, queries), among all queries; -1 for padding
 
 
-class Attention:
-    """One block of queries attending over spans of keys. `memories` is iterated more than once.
+def rectangles(queries: Tokens, keys_values: Tokens, ops: Ops) -> Iterator[Rectangle]:
+    """The rows that have both queries and keys, grouped so that padding at most doubles an axis."""
+    if queries.counts is None and keys_values.counts is None:
+        yield Rectangle(queries.values, keys_values.values, None)
+        return
+    query_counts, key_counts = queries.each_count, keys_values.each_count
+    rows = np.flatnonzero(np.minimum(query_counts, key_counts))
+    size_class = np.ceil(np.log2(query_counts[rows])) * 64 + np.ceil(np.log2(key_counts[rows]))
+    for group in (rows[positions] for positions in groups_of(size_class)):
+        query_indices, real_queries = _padded_indices(query_counts, group)
+        key_indices, real_keys = _padded_indices(key_counts, group)
+        yield Rectangle(
+            ops.take(queries.packed, query_indices),
+            ops.take(keys_values.packed, key_indices),
+            None if real_keys.all() else real_keys,
+            group,
+            np.where(real_queries, query_indices, -1),
+        )
 
-    Heads come in groups that share their keys: a group for each head, or one group of all.
-    """
 
-    def __init__(
-        self,
-        queries: Array,
-        memories: Iterable[Memory],
-        has_key: Mask | None,
-        heads: int,
-        shared: bool,
-        ops: Ops,
-        budget: int,
-    ) -> None:
-        rows, count, width = queries.shape
-        self._groups, self._members = (1, heads) if shared else (heads, 1)
-        self._memories, self._has_key, self._shared, self._ops, self._budget = memories, has_key, shared, ops, budget
-        self._shape = (rows, count, self._groups, self._members)
-        self._queries = queries.reshape(*self._shape, width // heads).swapaxes(1, 2)
-        # Softmax subtracts each query's peak only to keep exp in range. Most scores are in range already.
-        self._shift: Array | None = None
-        if not self._mix():
-            self._shift = self._peaks()
-            self._mix()
+def _padded_indices(counts: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    steps = np.arange(counts[rows].max())
+    return starts_of(counts)[rows, None] + np.minimum(steps, counts[rows, None] - 1), steps < counts[rows, None]
 
-    def result(self) -> Array:
-        """(rows, queries, width): the heads' mixtures of values, side by side."""
-        mixed = self._ops.cast(self._mixed / self._total, F32 if self._queries.itemsize == 4 else F64)
-        return mixed.swapaxes(1, 2).reshape(*self._shape[:2], -1)
 
-    def weights(self, memory: Memory) -> Array:
-        """(rows, queries, keys), averaged over the heads."""
-        average = self._ops.zeros((*self._shape[:2], memory.tokens.shape[1]), self._queries)
-        shares, keys = 1 / (self._total * (self._groups * self._members)), self._keys(memory)
-        for box in self._tiles(keys):
-            weights = self._by_member(self._weights(keys, box))
-            weights *= shares[box]
-            average[box[0], box[2]] += _sum_axis(_sum_axis(weights, 3), 1)
-            del weights
-        return average if memory.real is None else average * self._ops.from_host(memory.real[:, None], average)
+def by_rectangle(compute: Callable[[Rectangle], Array], queries: Tokens, keys: Tokens, width: int, ops: Ops) -> Array:
+    """(queries, width) from a function that gives (rows, queries, width); zeros for rows without keys."""
+    parts, places = [], []
+    for rectangle in rectangles(queries, keys, ops):
+        result = compute(rectangle).reshape(-1, width)
+        if rectangle.query_indices is None:
+            return result
+        real = np.flatnonzero(rectangle.query_indices >= 0)
+        parts.append(result if len(real) == len(result) else ops.take(result, real))
+        places.append(rectangle.query_indices.ravel()[real])
+    if not parts:
+        return ops.zeros((len(queries.packed), width), queries.values)
+    return ops.spread(ops.concat(parts, 0), np.concatenate(places), len(queries.packed))
 
-    def _mix(self) -> bool:
-        """Sum the weighted values and the weights; False if unshifted weights left the safe range."""
-        self._mixed, self._total = self._zeros(self._queries.shape[-1]), self._zeros(1)
-        unchecked = self._shift is None
-        for number, memory in enumerate(self._memories):
-            if number == _SPANS_IN_FLOAT32:
-                self._mixed, self._total = self._ops.cast(self._mixed, F64), self._ops.cast(self._total, F64)
-            keys, values = self._keys(memory), self._split(memory.tokens, -1)
-            counts = np.ones(memory.tokens.shape[:2], bool) if memory.real is None else memory.real
-            counted = self._ops.from_host(counts[:, None, :, None], values)
-            for box in self._tiles(keys):
-                weights = self._weights(keys, box)
-                total = weights @ counted[box[0]]
-                if unchecked and not float(total.max()) < _SAFE_TOTAL:
-                    return False
-                unchecked = False
-                self._total[box] += self._by_member(total)
-                self._mixed[box] += self._by_member(weights @ values[box[:2]])
-                del weights  # so that the next tile takes its place
-        if self._has_key is not None:
-            self._total = self._ops.fill(self._total, self._has_key, 1)
-        return float(self._total.min()) > 1 / _SAFE_TOTAL and float(self._total.max()) < _SAFE_TOTAL
 
-    def _peaks(self) -> Array:
-        peaks = self._zeros(1) - math.inf
-        for memory in self._memories:
-            keys = self._keys(memory)
-            for box in self._tiles(keys):
-                peak = self._ops.max(self._by_member(self._scores(keys, box, masked=True)), -1)
-                peaks[box] = self._ops.maximum(peaks[box], peak[..., None])
-        return peaks if self._has_key is None else self._ops.fill(peaks, self._has_key, 0)
+class Attention(NamedTuple):
+    heads: int
+    shared: bool
+    ops: Ops
+    scores_budget: int
+    compiled: bool = False  # float32 NumPy arrays go to a kernel that is compiled on first use
 
-    def _keys(self, memory: Memory) -> _Keys:
-        return _Keys(self._split(memory.tokens, 0).swapaxes(2, 3), memory.real)
+    def attend(self, queries: Tokens, keys_values: Tokens) -> Attended:
+        if self.compiled:
+            with suppress(ImportError, OSError):  # where a process may not run code that it made
+                from fusecli.backends.compiled.attention import attend
 
-    def _tiles(self, keys: _Keys) -> Iterator[Box]:
-        """Boxes in (rows, groups, queries)."""
-        return boxes(self._queries.shape[:3], self._budget // (self._members * keys.vectors.shape[3]))
+                q, kv = (np.ascontiguousarray(tokens.packed) for tokens in (queries, keys_values))
+                return Attended(*attend(q, kv, queries.each_count, keys_values.each_count, self.heads, self.shared))
+        width = queries.values.shape[-1]
+        both = by_rectangle(self._attend_rectangle, queries, keys_values, width + self.heads, self.ops)
+        if keys_values.counts is not None and not keys_values.counts.all():
+            has_key = np.repeat(keys_values.counts > 0, queries.each_count)
+            return Attended(both[:, :width], self.ops.fill(both[:, width:], has_key, _NO_KEYS))
+        return Attended(both[:, :width], both[:, width:])
 
-    def _scores(self, keys: _Keys, box: Box, masked: bool) -> Array:
-        """(rows, groups, queries * members, keys)."""
-        queries = self._queries[box]
-        scores = queries.reshape(*queries.shape[:2], -1, queries.shape[4]) @ keys.vectors[box[:2]]
-        if masked and keys.real is not None:
-            scores += self._ops.from_host(np.where(keys.real[box[0], None, None], 0, -np.inf), scores)
-        return scores
+    def _attend_rectangle(self, rectangle: Rectangle) -> Array:
+        """softmax(Q Kᵀ) V, in tiles of scores that fit a cache; the logarithms of the totals follow it."""
+        ops, (rows, count, width) = self.ops, rectangle.queries.shape
+        result = ops.zeros((rows, count, width + self.heads), rectangle.queries)
+        mixed, log_total = self._by_group(result[..., :width]), self._by_group(result[..., width:])
+        values = self._part(rectangle.keys_values, -1)
+        for box, scores in self._scores(rectangle):
+            peak = self._peak(scores)
+            scores -= peak
+            weights = ops.exp2(ops.at_least(scores, _LOWEST_SCORE))
+            if rectangle.real_keys is not None:
+                weights *= ops.from_host(rectangle.real_keys[box[0], None, None], weights)
+            total = weights @ (ops.zeros((weights.shape[3], 1), weights) + 1)
+            mixed[box] = ((weights @ values[box[:2]]) / total).reshape(mixed[box].shape)
+            log_total[box] = (peak + ops.log2(total)).reshape(log_total[box].shape)
+        return result
 
-    def _weights(self, keys: _Keys, box: Box) -> Array:
-        """Before they are divided by their total. Those of padding meet zeros, and aren't counted."""
-        scores = self._scores(keys, box, masked=self._shift is not None)
-        if self._shift is not None:
-            scores -= self._shift[box].reshape(*scores.shape[:3], 1)
-            scores = self._ops.at_least(scores, _LOWEST_SCORE)
-        return self._ops.exp2(scores)
+    def _peak(self, scores: Array) -> Array:
+        if scores.shape[3] > _FEW_KEYS:
+            return self.ops.max(scores, 3)[..., None]
+        peak = scores[..., :1] + 0  # reducing a short axis is slow
+        for key in range(1, scores.shape[3]):
+            peak = self.ops.maximum(peak, scores[..., key : key + 1])
+        return peak
 
-    def _split(self, tokens: Array, part: int) -> Array:
+    def merge(self, left: Attended, right: Attended, in_float64: bool) -> Attended:
+        """Attention over two spans of keys together, from that over each."""
+        ops = self.ops
+        if in_float64:
+            left = Attended(*(ops.cast(part, F64) for part in left))
+        peak = ops.at_least(ops.maximum(left.log_total, right.log_total), _NO_KEYS)
+        left_total, right_total = ops.exp2(left.log_total - peak), ops.exp2(right.log_total - peak)
+        total = ops.at_least(left_total + right_total, 1)
+        by_head = (len(peak), self.heads, -1)
+        mixed = left.mixed.reshape(by_head) * (left_total / total)[..., None]
+        mixed += right.mixed.reshape(by_head) * (right_total / total)[..., None]
+        return Attended(mixed.reshape(len(peak), -1), peak + ops.log2(total))
+
+    def weights(self, queries: Tokens, keys_values: Tokens, log_total: Array) -> Array:
+        """(queries, the most keys of a row), averaged over the heads. A row's keys come first, then zeros."""
+        ops, width = self.ops, queries.values.shape[-1]
+        most_keys = int(keys_values.each_count.max())
+
+        def of_rectangle(rectangle: Rectangle) -> Array:
+            shift = self._by_group(rectangle.queries[..., width:])
+            rows, count, keys = *rectangle.queries.shape[:2], rectangle.keys_values.shape[1]
+            average = ops.zeros((rows, count, most_keys), rectangle.queries)
+            for box, scores in self._scores(rectangle._replace(queries=rectangle.queries[..., :width])):
+                by_head = scores.reshape(*shift[box].shape[:4], keys)
+                by_head -= shift[box]
+                weights = ops.exp2(ops.at_least(by_head, _LOWEST_SCORE))
+                average[box[0], box[2], :keys] += _sum_axis(_sum_axis(weights, 3), 1)
+            if rectangle.real_keys is not None:
+                average[..., :keys] *= ops.from_host(rectangle.real_keys[:, None], average)
+            average /= self.heads
+            return average
+
+        with_totals = ops.concat([queries.values, log_total.reshape(*queries.values.shape[:-1], -1)], -1)
+        return by_rectangle(of_rectangle, queries.holding(with_totals), keys_values, most_keys, ops)
+
+    def _scores(self, rectangle: Rectangle) -> Iterator[tuple[Box, Array]]:
+        """Boxes in (rows, groups, queries), each with its (rows, groups, queries * heads of a group, keys)."""
+        queries, keys = self._by_group(rectangle.queries), self._part(rectangle.keys_values, 0).swapaxes(2, 3)
+        for box in boxes(queries.shape[:3], self.scores_budget // (queries.shape[3] * keys.shape[3])):
+            tile = queries[box]
+            yield box, tile.reshape(*tile.shape[:2], -1, tile.shape[4]) @ keys[box[:2]]
+
+    def _by_group(self, by_query: Array) -> Array:
+        """(rows, queries, heads * n) -> (rows, groups, queries, heads of a group, n). A group shares its keys."""
+        groups, heads_per_group = (1, self.heads) if self.shared else (self.heads, 1)
+        return by_query.reshape(*by_query.shape[:2], groups, heads_per_group, -1).swapaxes(1, 2)
+
+    def _part(self, keys_values: Array, part: int) -> Array:
         """The keys (part 0) or values (part -1) as (rows, groups, keys, width)."""
-        parts = tokens.reshape(*tokens.shape[:2], 1 if self._shared else 2, self._groups, -1)
-        return parts[:, :, part].swapaxes(1, 2)
-
-    def _by_member(self, tile: Array) -> Array:
-        return tile.reshape(*tile.shape[:2], -1, self._members, tile.shape[3])
-
-    def _zeros(self, width: int) -> Array:
-        return self._ops.zeros((*self._shape, width), self._queries).swapaxes(1, 2)
+        parts, groups = (1, 1) if self.shared else (2, self.heads)
+        return keys_values.reshape(*keys_values.shape[:2], parts, groups, -1)[:, :, part].swapaxes(1, 2)
 
 
 def _sum_axis(values: Array, axis: int) -> Array:

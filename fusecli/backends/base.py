@@ -9,7 +9,31 @@ import numpy as np
 from fusecli.base.dtypes import DType
 
 Array = Any  # the backend's own array. Indexing, arithmetic, @, reshape, swapaxes and sum are the same on all.
-Mask = np.ndarray  # True where a step is real. Masks are small, and stay on the host.
+ACTIVATIONS = ("gelu", "relu", "silu", "tanh")
+
+
+class Tokens(NamedTuple):
+    """The real steps of some rows, without padding."""
+
+    values: Array  # (all rows' steps, width), row after row; or (rows, steps, width) if all rows have as many
+    counts: np.ndarray | None = None  # each row's steps; None in the second case. It stays on the host.
+
+    @property
+    def rows(self) -> int:
+        return len(self.values if self.counts is None else self.counts)
+
+    @property
+    def each_count(self) -> np.ndarray:
+        return np.full(len(self.values), self.values.shape[1]) if self.counts is None else self.counts
+
+    @property
+    def packed(self) -> Array:
+        """(all rows' steps, width)."""
+        return self.values if self.counts is not None else self.values.reshape(-1, self.values.shape[2])
+
+    def holding(self, values: Array) -> "Tokens":
+        """Other values for the same steps."""
+        return Tokens(values, self.counts)
 
 
 class Ops(Protocol):
@@ -24,8 +48,14 @@ class Ops(Protocol):
 
     def concat(self, parts: Sequence[Array], axis: int) -> Array: ...
 
-    def fill(self, values: Array, real: Mask, filler: float) -> Array:
-        """Put `filler` wherever `real`, which covers the leading axes, is False. May reuse `values`."""
+    def take(self, values: Array, indices: np.ndarray) -> Array:
+        """values[indices]."""
+
+    def spread(self, values: Array, indices: np.ndarray, length: int) -> Array:
+        """The reverse of `take`: zeros, `length` long, with `values` at `indices`."""
+
+    def fill(self, values: Array, kept: np.ndarray, filler: float) -> Array:
+        """Put `filler` wherever `kept`, which covers the leading axes, is False. May reuse `values`."""
 
     def max(self, values: Array, axis: int) -> Array: ...
 
@@ -37,14 +67,22 @@ class Ops(Protocol):
     def exp2(self, values: Array) -> Array:
         """May reuse `values`."""
 
-    def sum_steps(self, values: Array, weights: np.ndarray | None) -> Array:
-        """(rows, steps, units), (rows or 1, steps) -> (rows, units)."""
+    def log2(self, values: Array) -> Array: ...
+
+    def activate(self, values: Array, activation: str) -> Array:
+        """May reuse `values`."""
+
+    def sum_steps(self, tokens: Tokens, weights: np.ndarray | None = None) -> Array:
+        """(rows, width), at least in float32. A row's kth step is weighed by weights[k]."""
+
+    def max_steps(self, tokens: Tokens) -> Array:
+        """(rows, width); minus infinity for a row without steps."""
 
     def squared_length(self, values: Array) -> Array:
-        """(..., units) -> (...)."""
+        """(..., width) -> (...)."""
 
     def norm(self, values: Array) -> Array:
-        """(..., units) -> (..., 1), by way of float64."""
+        """(..., width) -> (..., 1), by way of float64."""
 
     def linear(self, values: Array, weight: Array, bias: Array | None) -> Array:
         """(..., in), (out, in), (out,) -> (..., out)."""
@@ -61,6 +99,9 @@ class Lane(Ops, Protocol):
     def store(self, values: Array, dtype: DType) -> np.ndarray:
         """`values` on the host in `dtype`'s storage, good until the next `store`."""
 
+    def synchronize(self) -> None:
+        """Finish this lane's work, so that other lanes may use its arrays."""
+
 
 class Budget(NamedTuple):
     """How finely work is cut. Sizes count elements."""
@@ -68,7 +109,7 @@ class Budget(NamedTuple):
     tile: int  # one read of a scale in `aggregate`
     block: int  # all that a block of `fuse` holds
     scores: int  # attention scores held at once
-    keys: int  # key tokens of one row held at once
+    tokens: int  # of one row's queries, or keys, held at once
     total_bytes: int  # of all workers together
     workers: int = 16  # more would only wait for the interpreter lock
 
@@ -81,5 +122,5 @@ class Backend(Protocol):
     def lane(self) -> AbstractContextManager[Lane]: ...
 
 
-CPU_BUDGET = Budget(tile=1 << 21, block=3 << 20, scores=1 << 19, keys=512, total_bytes=200 << 20)
-GPU_BUDGET = Budget(tile=1 << 23, block=1 << 24, scores=1 << 26, keys=8192, total_bytes=1200 << 20, workers=5)
+CPU_BUDGET = Budget(tile=1 << 21, block=3 << 20, scores=1 << 19, tokens=1024, total_bytes=200 << 20)
+GPU_BUDGET = Budget(tile=1 << 23, block=1 << 24, scores=1 << 26, tokens=8192, total_bytes=1200 << 20, workers=5)

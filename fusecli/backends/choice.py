@@ -2,14 +2,16 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fusecli.backends.base import Backend
 from fusecli.backends.numpy_backend import NumpyBackend
 from fusecli.base.errors import DeviceError, UsageError
+
+T = TypeVar("T")
 
 # Measured on the machines in docs/performance.md.
 _CORE_FLOPS = 80e9
@@ -26,12 +28,9 @@ class Work(NamedTuple):
     jobs: int = 1
 
 
-@dataclass(frozen=True)
 class Placement:
-    device: str = "auto"
-    backend: str = "auto"
-
-    def __post_init__(self) -> None:
+    def __init__(self, device: str = "auto", backend: str = "auto") -> None:
+        self.device, self.backend = device, backend
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", self.device):
             raise UsageError(f"unknown device {self.device}", "Use --device auto, cpu, cuda or cuda:N.")
         if self.backend == "numpy" and self.device.startswith("cuda"):
@@ -58,6 +57,22 @@ class Placement:
         start = 1.0 if self.backend == "torch" else _GPU_START_SECONDS[name]  # torch is then imported either way
         gpu = start + work.flops / _GPU_FLOPS + work.nbytes / _GPU_BYTES_PER_SECOND + work.jobs * _GPU_SECONDS_PER_JOB
         return gpu < work.flops / (_CORE_FLOPS * cores**_CORE_SCALING)
+
+
+class Fallback:
+    """Backends and devices, best first. One that fails is dropped, and its work is done again on the next."""
+
+    def __init__(self, candidates: Sequence[tuple[str, str]]) -> None:
+        self._candidates = list(candidates)
+
+    def attempt(self, work: Callable[[str, str], T]) -> T:
+        while True:
+            try:
+                return work(*self._candidates[0])
+            except DeviceError:
+                if len(self._candidates) == 1:
+                    raise
+                del self._candidates[0]
 
 
 def has_gpu_driver() -> bool:

@@ -58,11 +58,14 @@ class CupyLane(NumpyOps):
         arrived = cupy.empty(dense.shape, dense.dtype)
         arrived.set(np.ascontiguousarray(dense), self._stream)
         self._stream.synchronize()
-        return self.cast(decode(arrived, dtype), as_dtype).transpose(np.argsort(order).tolist())
+        return self.cast(decode(arrived, dtype, cupy), as_dtype).transpose(np.argsort(order).tolist())
 
     def store(self, values: Array, dtype: DType) -> np.ndarray:
         stored = self._outbound.take(values.size, dtype.storage).reshape(values.shape)
         return cupy.ascontiguousarray(encode(values, dtype, cupy)).get(self._stream, out=stored)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
 
 
 class CupyBackend(LanePool):

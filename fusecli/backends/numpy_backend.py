@@ -1,18 +1,26 @@
 """NumPy's primitives, which CuPy shares."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from types import ModuleType
 
 import numpy as np
 
 from fusecli.backends import base
-from fusecli.backends.base import Array, Lane, Mask
+from fusecli.backends.base import Array, Lane, Tokens
+from fusecli.backends.tokens import groups_of
 from fusecli.base.dtypes import F64, DType
 from fusecli.base.minifloats import decode, encode
+from fusecli.base.slicing import starts_of
 
 # BLAS adds one step after another, so its rounding grows with their number. Longer sums are made in two levels.
 _STEPS_PER_SUM = 256
+_ONES = {size: np.ones(_STEPS_PER_SUM, f"f{size}") for size in (4, 8)}
+# A row with so many elements repays a call of its own. Shorter ones are gathered with others of their length.
+_LONG_ROW = 1 << 13
+_NARROW = 4  # up to this width, a row is reduced faster column by column
 
 
 class NumpyOps:
@@ -30,12 +38,17 @@ class NumpyOps:
     def concat(self, parts: Sequence[Array], axis: int) -> Array:
         return parts[0] if len(parts) == 1 else self.xp.concatenate(parts, axis)
 
-    def fill(self, values: Array, real: Mask, filler: float) -> Array:
-        if self.xp is np and values.strides[-1] == values.itemsize:
-            values[~real] = filler  # touches only the padding
-        else:
-            padding = self.xp.asarray(~real).reshape(real.shape + (1,) * (values.ndim - real.ndim))
-            self.xp.copyto(values, filler, where=padding)
+    def take(self, values: Array, indices: np.ndarray) -> Array:
+        return values[self.xp.asarray(indices)]
+
+    def spread(self, values: Array, indices: np.ndarray, length: int) -> Array:
+        spread = self.zeros((length, *values.shape[1:]), values)
+        spread[self.xp.asarray(indices)] = values
+        return spread
+
+    def fill(self, values: Array, kept: np.ndarray, filler: float) -> Array:
+        dropped = self.xp.asarray(~kept).reshape(kept.shape + (1,) * (values.ndim - kept.ndim))
+        self.xp.copyto(values, filler, where=dropped)
         return values
 
     def max(self, values: Array, axis: int) -> Array:
@@ -48,22 +61,55 @@ class NumpyOps:
         return self.xp.maximum(values, lowest, out=values)
 
     def exp2(self, values: Array) -> Array:
-        return self.xp.exp2(values, out=values)
+        values *= math.log(2)  # NumPy vectorises exp on more processors than exp2
+        return self.xp.exp(values, out=values)
 
-    def sum_steps(self, values: Array, weights: np.ndarray | None) -> Array:
-        rows, steps, units = values.shape
-        factors = self.from_host(np.ones((1, steps), values.dtype) if weights is None else weights, values)[:, None]
+    def log2(self, values: Array) -> Array:
+        return self.xp.log2(values)
+
+    def activate(self, values: Array, activation: str) -> Array:
+        from fusecli.backends import activations
+
+        return getattr(activations, activation)(values, self.xp)
+
+    def sum_steps(self, tokens: Tokens, weights: np.ndarray | None = None) -> Array:
+        if tokens.counts is None:
+            return self._sum(tokens.values, weights)
+        if self.xp is np and tokens.values.shape[1] <= _NARROW and weights is None:
+            return _reduce_columns(np.add, tokens.values, tokens.counts, 0)
+        return self._reduce_rows(partial(self._sum, weights=weights), tokens.values, tokens.counts, 0)
+
+    def max_steps(self, tokens: Tokens) -> Array:
+        if tokens.counts is None:
+            return tokens.values.max(1)
+        if self.xp is np and tokens.values.shape[1] <= _NARROW:
+            return _reduce_columns(np.maximum, tokens.values, tokens.counts, -np.inf)
+        return self._reduce_rows(lambda steps: steps.max(-2), tokens.values, tokens.counts, -np.inf)
+
+    def _sum(self, values: Array, weights: np.ndarray | None) -> Array:
+        """(..., steps, width) -> (..., width)."""
+        *rows, steps, width = values.shape
         if steps <= _STEPS_PER_SUM:
-            return (factors @ values)[:, 0]
+            factors = _ONES[values.itemsize] if weights is None else weights
+            return self.from_host(factors[:steps], values) @ values
+        factors = self.from_host(np.ones(steps, values.dtype) if weights is None else weights[:steps], values)
         groups = steps // _STEPS_PER_SUM
         even = groups * _STEPS_PER_SUM
-        sums = factors[..., :even].reshape(len(factors), groups, 1, _STEPS_PER_SUM) @ values[:, :even].reshape(
-            rows, groups, _STEPS_PER_SUM, units
-        )
-        total = sums.sum(1, dtype="f8")
+        grouped = values[..., :even, :].reshape(*rows, groups, _STEPS_PER_SUM, width)
+        total = (factors[:even].reshape(groups, 1, _STEPS_PER_SUM) @ grouped).sum((-3, -2), dtype="f8")
         if even < steps:
-            total += factors[..., even:] @ values[:, even:]
-        return total[:, 0].astype(values.dtype)
+            total += factors[even:] @ values[..., even:, :]
+        return total.astype(values.dtype)
+
+    def _reduce_rows(self, reduce: Callable[[Array], Array], values: Array, counts: np.ndarray, empty: float) -> Array:
+        result, starts = self.xp.full((len(counts), values.shape[1]), empty, values.dtype), starts_of(counts)
+        is_long = counts * values.shape[1] >= (_LONG_ROW if len(counts) > 256 else 1)
+        long, short = np.flatnonzero(is_long), np.flatnonzero(~is_long & (counts > 0))
+        for row, start, count in zip(long.tolist(), starts[long].tolist(), counts[long].tolist(), strict=True):
+            result[row] = reduce(values[start : start + count])
+        for rows in (short[group] for group in groups_of(counts[short])):
+            result[self.xp.asarray(rows)] = reduce(self.take(values, starts[rows, None] + np.arange(counts[rows[0]])))
+        return result
 
     def squared_length(self, values: Array) -> Array:
         return np.vecdot(values, values)
@@ -81,6 +127,13 @@ class NumpyOps:
         return result
 
 
+def _reduce_columns(function: np.ufunc, values: np.ndarray, counts: np.ndarray, empty: float) -> np.ndarray:
+    result = np.full((len(counts), values.shape[1]), empty, values.dtype)
+    if len(values):
+        result[counts > 0] = function.reduceat(values, starts_of(counts)[counts > 0])
+    return result
+
+
 class NumpyBackend(NumpyOps):
     """It keeps no state, so it serves as every worker's lane."""
 
@@ -92,16 +145,31 @@ class NumpyBackend(NumpyOps):
         # kernel, so each block's temporaries reuse warm pages.
         np.empty(30 << 20, "u1")
 
-    @contextmanager
-    def lane(self) -> Iterator[Lane]:
-        with np.errstate(all="ignore"):  # results are checked instead
-            yield self
+    def lane(self) -> AbstractContextManager[Lane]:
+        return _WithoutWarnings(self)
 
     def allocate(self, count: int, storage: str) -> np.ndarray:
         return np.empty(count, storage)
 
     def load(self, stored: np.ndarray, dtype: DType, as_dtype: DType) -> Array:
-        return self.cast(decode(stored, dtype), as_dtype)
+        return stored if dtype is as_dtype else self.cast(decode(stored, dtype), as_dtype)
 
     def store(self, values: Array, dtype: DType) -> np.ndarray:
         return encode(values, dtype)
+
+    def synchronize(self) -> None:
+        pass
+
+
+class _WithoutWarnings(AbstractContextManager):
+    """Results are checked instead."""
+
+    def __init__(self, lane: Lane) -> None:
+        self._lane, self._state = lane, np.errstate(all="ignore")
+
+    def __enter__(self) -> Lane:
+        self._state.__enter__()
+        return self._lane
+
+    def __exit__(self, *_: object) -> None:
+        self._state.__exit__(None, None, None)

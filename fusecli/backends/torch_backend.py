@@ -38,7 +38,9 @@ def device_errors(device: torch.device) -> Iterator[None]:
         yield
     except RuntimeError as error:
         # Memory that runs out inside CUDA or cuBLAS doesn't raise torch's own OutOfMemoryError.
-        if any(sign in str(error) for sign in ("out of memory", "ALLOC_FAILED", "can't allocate memory")):
+        if "can't allocate memory" in str(error):  # the host's, whatever the device
+            raise MemoryError from error
+        if "out of memory" in str(error) or "ALLOC_FAILED" in str(error):
             raise out_of_memory(str(device)) from error
         if "CUDA" in str(error):
             cause = str(error).partition("\n")[0]
@@ -62,6 +64,7 @@ class TorchLane(TorchOps):
         stream = torch.cuda.stream(self._stream) if self._stream else nullcontext()
         with device_errors(self._device), torch.inference_mode(), stream:
             yield
+            self.synchronize()
 
     def allocate(self, count: int, storage: str) -> np.ndarray:
         return self._inbound.take(count, storage)
@@ -75,6 +78,10 @@ class TorchLane(TorchOps):
         values = self.cast(values, dtype)
         torch.from_numpy(stored).view(values.dtype).copy_(values)
         return stored
+
+    def synchronize(self) -> None:
+        if self._stream:
+            self._stream.synchronize()
 
 
 class TorchBackend(LanePool):

@@ -1,5 +1,6 @@
 """torch's primitives. They leave their arguments alone where autograd needs them."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,8 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusecli.backends.base import Mask
+from fusecli.backends.base import Tokens
 from fusecli.base.dtypes import DType
+from fusecli.base.slicing import indices_of, starts_of
+
+# A bag's steps are added one after another, so rounding grows with their number. Longer sums have two levels.
+_STEPS_PER_BAG = 256
+
+
+def _beside(values: np.ndarray, like: Tensor) -> Tensor:
+    return torch.from_numpy(values).to(like.device)
 
 
 class TorchOps:
@@ -24,9 +33,14 @@ class TorchOps:
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return parts[0] if len(parts) == 1 else torch.cat(tuple(parts), axis)
 
-    def fill(self, values: Tensor, real: Mask, filler: float) -> Tensor:
-        padding = torch.from_numpy(~real.reshape(real.shape + (1,) * (values.ndim - real.ndim)))
-        return values.masked_fill(padding.to(values.device), filler)
+    def take(self, values: Tensor, indices: np.ndarray) -> Tensor:
+        return values.index_select(0, _beside(indices.ravel(), values)).reshape(*indices.shape, *values.shape[1:])
+
+    def spread(self, values: Tensor, indices: np.ndarray, length: int) -> Tensor:
+        return values.new_zeros(length, *values.shape[1:]).index_copy_(0, _beside(indices, values), values)
+
+    def fill(self, values: Tensor, kept: np.ndarray, filler: float) -> Tensor:
+        return values.masked_fill(_beside(~kept.reshape(kept.shape + (1,) * (values.ndim - kept.ndim)), values), filler)
 
     def max(self, values: Tensor, axis: int) -> Tensor:
         # amax is faster forward, and max much faster backward.
@@ -41,11 +55,35 @@ class TorchOps:
     def exp2(self, values: Tensor) -> Tensor:
         return values.exp2_()
 
-    def sum_steps(self, values: Tensor, weights: np.ndarray | None) -> Tensor:
-        if weights is None:
+    def log2(self, values: Tensor) -> Tensor:
+        return values.log2()
+
+    def activate(self, values: Tensor, activation: str) -> Tensor:
+        return getattr(functional, activation)(values)
+
+    def sum_steps(self, tokens: Tokens, weights: np.ndarray | None = None) -> Tensor:
+        values, counts = tokens
+        wide = torch.promote_types(values.dtype, torch.float32)
+        if counts is None and weights is None:
             return values.sum(1, dtype=torch.float32) if values.dtype is torch.float16 else values.sum(1)
-        values = values.to(torch.promote_types(values.dtype, torch.float32))
-        return (values * self.from_host(weights, values)[..., None]).sum(1)
+        values = values.to(wide)
+        if weights is not None:
+            by_step = weights[: values.shape[1]] if counts is None else weights[indices_of(counts * 0, counts)]
+            values = values * self.from_host(by_step, values)[:, None]
+        if counts is None:
+            return values.sum(1)
+        if counts.max(initial=0) <= _STEPS_PER_BAG:
+            return _sum_bags(values, starts_of(counts))
+        bags = -(-counts // _STEPS_PER_BAG)
+        partial_sums = _sum_bags(values, indices_of(starts_of(counts), bags, _STEPS_PER_BAG))
+        return _sum_bags(partial_sums.double(), starts_of(bags)).to(wide)
+
+    def max_steps(self, tokens: Tokens) -> Tensor:
+        values, counts = tokens
+        if counts is None:
+            return self.max(values, 1)
+        rows = _beside(np.repeat(np.arange(len(counts)), counts), values)[:, None].expand_as(values)
+        return values.new_full((len(counts), values.shape[1]), -math.inf).scatter_reduce(0, rows, values, "amax")
 
     def squared_length(self, values: Tensor) -> Tensor:
         return torch.linalg.vector_norm(values, dim=-1).square()
@@ -55,3 +93,9 @@ class TorchOps:
 
     def linear(self, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(values, weight, bias)
+
+
+def _sum_bags(values: Tensor, starts: np.ndarray) -> Tensor:
+    """Unlike index_add, this adds in a fixed order on a GPU too."""
+    every_step = torch.arange(len(values), device=values.device)
+    return functional.embedding_bag(every_step, values, _beside(starts, values), mode="sum")

@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 _DIGITS = re.compile(r"0*([0-9]+)")
 
 
+@lru_cache(maxsize=4096)
 def natural_key(name: str) -> str:
     """Sorts scale_2 before scale_10: each number is preceded by its length."""
     return _DIGITS.sub(lambda number: f"0{len(number[1]):09}{number[1]}", name) + "\0" + name
@@ -37,6 +39,11 @@ def counted(number: int, noun: str) -> str:
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that a name can't steer a terminal."""
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def portable(path: str) -> str:
+    """A file's name as it reads in UTF-8, whatever the locale."""
+    return path if path.isascii() else os.fsencode(path).decode(errors="surrogateescape")
 
 
 def shell_words(words: Iterable[str]) -> str:

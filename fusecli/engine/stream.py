@@ -1,14 +1,16 @@
 """Running a plan's blocks on threads. Each thread reads, computes and writes a block of its own."""
 
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
-from fusecli.backends.base import Backend
-from fusecli.engine.plan import Findings, Plan, Schedule
+from fusecli.backends.base import Backend, Lane
+from fusecli.engine.plan import Plan, Schedule, as_bytes
 from fusecli.engine.worker import Worker
 from fusecli.files.writer import Writer
-from fusecli.rows.kept import copy_kept
+from fusecli.rows.kept import Column
 
 Progress = Callable[[float], None]  # is given the share of the job that is done
 
@@ -17,34 +19,57 @@ class _Abandoned(Exception):
     """Ends a block whose result is no longer wanted."""
 
 
-def stream(plan: Plan, backend: Backend, writer: Writer, threads: int, progress: Progress | None = None) -> Findings:
-    for kept in plan.kept:
-        copy_kept(kept, writer)
-    schedule = plan.schedule(backend)
-    affordable = backend.budget.total_bytes // (schedule.held_elements * plan.arithmetic.itemsize)
-    _Crew(plan, schedule, backend, writer, progress).run(
-        min(threads, len(schedule.blocks), affordable, backend.budget.workers)
-    )
-    return schedule.findings()
+class _Task(NamedTuple):
+    position: tuple[int, int]  # the chunk's number, and the block's within it; -1 for cutting it into blocks
+    block: Any
+    share: float
 
 
-class _Crew:
+def stream(plan: Plan, backend: Backend, writer: Writer, threads: int, progress: Progress | None = None) -> Any:
+    """Returns the operation's findings."""
+    schedule, allow_nonfinite = plan.schedule(backend), plan.output.allow_nonfinite
+    for name, values in plan.known.items():
+        writer.write(name, 0, values)
+    first_blocks = schedule.split(schedule.chunks[0]) if len(schedule.chunks) == 1 else None
+    if first_blocks is not None and len(first_blocks) == 1:  # a small job, for which threads would only be overhead
+        with backend.lane() as ops:
+            schedule.run(first_blocks[0], Worker(ops, plan.arithmetic, writer, allow_nonfinite, None))
+    else:
+        affordable = backend.budget.total_bytes // (schedule.held_elements * plan.arithmetic.itemsize)
+        make_worker = partial(Worker, arithmetic=plan.arithmetic, writer=writer, allow_nonfinite=allow_nonfinite)
+        block_threads = _BlockThreads(schedule, first_blocks, backend, make_worker, progress)
+        block_threads.run(min(threads, affordable, backend.budget.workers))
+    return schedule.findings and schedule.findings()
+
+
+def copy_columns(columns: Sequence[Column], writer: Writer) -> None:
+    for column in columns:
+        written = 0
+        for piece in [as_bytes(column.texts())] if column.dtype.kind == "text" else column.pieces():
+            writer.write(column.name, written, piece)
+            written += piece.size
+
+
+class _BlockThreads:
     def __init__(
-        self, plan: Plan, schedule: Schedule, backend: Backend, writer: Writer, progress: Progress | None
+        self,
+        schedule: Schedule,
+        first_blocks: Sequence[Any] | None,
+        backend: Backend,
+        make_worker: Callable[..., Worker],
+        progress: Progress | None,
     ) -> None:
-        self._plan, self._schedule, self._backend, self._writer, self._progress = (
-            plan,
-            schedule,
-            backend,
-            writer,
-            progress,
-        )
-        self._numbers = iter(range(len(schedule.blocks)))
-        self._lock = threading.Lock()
-        self._elements_read = 0
+        self._schedule, self._backend, self._make_worker, self._progress = schedule, backend, make_worker, progress
+        self._changed = threading.Condition()
+        self._blocks: deque[_Task] = deque()
+        self._next_chunk = self._chunks_being_split = 0
+        self._share_done = 0.0
         # Blocks before a failed one still finish, so the error is about the first bad row whatever the timing.
-        self._failed_block = len(schedule.blocks)
+        self._failed_at = (len(schedule.chunks), 0)
         self._error: BaseException | None = None
+        if first_blocks is not None:
+            self._next_chunk = 1
+            self._queue(0, first_blocks)
 
     def run(self, threads: int) -> None:
         helpers = [threading.Thread(target=self._work) for _ in range(threads - 1)]
@@ -55,31 +80,61 @@ class _Crew:
             for helper in helpers:
                 helper.join()
         finally:  # even after KeyboardInterrupt, no thread may outlive the files that it uses
-            self._failed_block = -1
+            with self._changed:
+                self._failed_at, self._chunks_being_split = (-1, -1), 0
+                self._changed.notify_all()
             for helper in filter(threading.Thread.is_alive, helpers):
                 helper.join()
         if self._error:
             raise self._error
 
+    def _queue(self, chunk: int, blocks: Sequence[Any]) -> None:
+        share = 1 / (len(self._schedule.chunks) * max(1, len(blocks)))
+        self._blocks.extend(_Task((chunk, i), block, share) for i, block in enumerate(blocks))
+
+    def _next_task(self) -> _Task | None:
+        with self._changed:
+            while not self._blocks:
+                if self._next_chunk < self._failed_at[0]:
+                    self._next_chunk, self._chunks_being_split = self._next_chunk + 1, self._chunks_being_split + 1
+                    return _Task((self._next_chunk - 1, -1), None, 0)
+                if self._chunks_being_split <= 0:
+                    return None
+                self._changed.wait()
+            return self._blocks.popleft()
+
     def _work(self) -> None:
-        number, arithmetic, allow_nonfinite = -1, self._plan.arithmetic, self._plan.output.allow_nonfinite
+        task = None
         try:
             with self._backend.lane() as ops:
-                for number in self._numbers:
-                    on_read = partial(self._on_read, number)
-                    worker = Worker(ops, arithmetic, self._writer, allow_nonfinite, on_read)
-                    self._schedule.run(self._schedule.blocks[number], worker)
-        except _Abandoned:
-            pass
+                while task := self._next_task():
+                    self._do(task, ops)
         except Exception as error:
-            with self._lock:
-                if number < self._failed_block:
-                    self._failed_block, self._error = number, error
+            with self._changed:
+                if (position := task.position if task else (-1, 0)) < self._failed_at:
+                    self._failed_at, self._error = position, error
 
-    def _on_read(self, number: int, elements: int) -> None:
-        if number > self._failed_block:
-            raise _Abandoned
+    def _do(self, task: _Task, ops: Lane) -> None:
+        chunk, number = task.position
+        if number < 0:
+            blocks: Sequence[Any] = ()
+            try:
+                blocks = self._schedule.split(self._schedule.chunks[chunk])
+            finally:
+                with self._changed:
+                    self._queue(chunk, blocks)
+                    self._chunks_being_split -= 1
+                    self._changed.notify_all()
+            return
+        try:
+            self._schedule.run(task.block, self._make_worker(ops, on_read=partial(self._check_wanted, task.position)))
+        except _Abandoned:
+            return
         if self._progress:
-            with self._lock:
-                self._elements_read += elements
-                self._progress(min(1, self._elements_read / self._schedule.read_elements))
+            with self._changed:
+                self._share_done += task.share
+                self._progress(min(1, self._share_done))
+
+    def _check_wanted(self, position: tuple[int, int]) -> None:
+        if position > self._failed_at:
+            raise _Abandoned

@@ -4,8 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusecli.base.text import listed
-from fusecli.engine.plan import Plan
+from fusecli.base.text import counted, listed
+from fusecli.engine.plan import Description, Plan
+from fusecli.files.writer import TensorSpec
+from fusecli.rows.feature import Feature
+from fusecli.rows.layouts import lengths_on
+from fusecli.rows.padding import NO_STRIDE
 
 
 class Line(NamedTuple):
@@ -19,37 +23,67 @@ class Line(NamedTuple):
 
 class Summary(NamedTuple):
     title: str
-    features: list[Line]
-    masks: list[Line]
-    outputs: list[Line]  # the result first
-    left_out: list[str]
-    notes: Sequence[str]
-    input_bytes: int
+    features: tuple[Line, ...]
+    masks: tuple[Line, ...]
+    outputs: tuple[Line, ...]  # the result first
+    left_out: tuple[str, ...]
+    notes: tuple[str, ...]
 
 
 def summarize(plan: Plan) -> Summary:
-    features = [
-        Line(role, one.name, one.entry.tensor.shape, one.stored_axes(*plan.axis_names), one.entry.tensor.dtype.name)
-        for one, role in zip(plan.features, plan.roles, strict=True)
-    ]
-    masks = _mask_lines(plan, features)
-    roles = ["result", *["also"] * (len(plan.computed) - 1), *["kept"] * len(plan.kept)]
-    outputs = [Line(role, s.name, s.shape, s.axes, s.dtype.name) for role, s in zip(roles, plan.outputs, strict=True)]
-    used = {line.name for line in (*features, *masks)} | {entry.name for _, copies in plan.kept for entry in copies}
-    left_out = [entry.name for entry in plan.catalog.entries if entry.name not in used]
-    return Summary(plan.title, features, masks, outputs, left_out, plan.notes, plan.input_bytes)
+    description, contents = plan.description, plan.contents
+    features = tuple(
+        Line(role, f.name, f.entry.tensor.shape, _axis_names(f, description), f.reader.dtype.name, _padding_text(f))
+        for f, role in zip(plan.features, description.roles, strict=True)
+    )
+    masks = _mask_lines(plan.features, description)
+    used = {line.name for line in masks} | {entry.name for entry in contents.used}
+    left_out = tuple(e.name for e in contents.catalog.entries if e.name not in used and not contents.catalog.is_column(e))
+    outputs = output_lines(plan.outputs, len(plan.computed))
+    return Summary(description.title, features, masks, outputs, left_out, (*description.notes, *contents.alignment.notes))
 
 
-def _mask_lines(plan: Plan, features: list[Line]) -> list[Line]:
+def output_lines(specs: Sequence[TensorSpec], computed: int) -> tuple[Line, ...]:
+    roles = ["result", *["also"] * (computed - 1), *["kept"] * (len(specs) - computed)]
+    return tuple(
+        Line(role, spec.name, spec.shape[:1], spec.axes, "TEXT")
+        if spec.is_text
+        else Line(role, spec.name, spec.shape, spec.axes, spec.dtype.name)
+        for role, spec in zip(roles, specs, strict=True)
+    )
+
+
+def _axis_names(feature: Feature, description: Description) -> tuple[str, ...]:
+    is_map = feature.axes.count("T") > 1
+    names = {"B": "batch", "F": "time", "1": "", "D": "channels" if is_map else description.units}
+    steps = iter(("height", "width") if feature.axes.count("T") == 2 and "B" in feature.axes else ())
+    return tuple(names[axis] if axis in names else next(steps, description.steps) for axis in feature.axes)
+
+
+def _padding_text(feature: Feature) -> str:
+    parts = ["one sample"] if feature.is_one_sample else []
+    if feature.packing:
+        parts.append(f"packed into {counted(feature.reader.rows, 'row')}")
+    for mask in feature.masks:
+        if mask.kind == "pad-value":
+            parts.append(f"padded where {mask.name} is {mask.pad_value:g}")
+        else:
+            parts.append(f"masked by {mask.name}" + (f" at stride {mask.stride}" if mask.stride != NO_STRIDE else ""))
+    return ", ".join(parts if feature.masks else [*parts, "no mask"])
+
+
+def _mask_lines(features: Sequence[Feature], description: Description) -> tuple[Line, ...]:
     lines, covered = {}, defaultdict(list)
-    for feature, line in zip(plan.features, features, strict=True):
-        units = "channels" if "channels" in line.axes else line.axes[-1]
-        for (name, _, _, tensor), kind, _, stride in feature.masks:
-            axes = ("batch",) if kind == "lengths" else tuple(axis for axis in line.axes if axis != units)
+    for feature in features:
+        steps_axes = lengths_on("BFT", feature.axes, _axis_names(feature, description))  # type: ignore[arg-type]
+        found = [(m.name, m.kind, m.tensor) for m in feature.masks if m.reader is not feature.reader]
+        if feature.packing:
+            found.append((feature.packing.entry.name, feature.packing.kind, feature.packing.entry.tensor))
+        for name, kind, tensor in found:
+            axes = {"lengths": ("batch",), "offsets": ("boundaries",)}.get(kind, tuple(map(str, steps_axes)))
             lines[name] = Line(kind, name, tensor.shape, axes, tensor.dtype.name)
-            covered[name].append(feature.name + f"[::{stride}]" * (stride > 1))
-    everything = [feature.name for feature in plan.features]
-    return [
-        line if covered[name] == everything else line._replace(remark=f"for {listed(covered[name])}")
+            covered[name].append(feature.name)
+    return tuple(
+        line if len(covered[name]) == len(features) else line._replace(remark=f"for {listed(covered[name], 6)}")
         for name, line in lines.items()
-    ]
+    )

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import NamedTuple
 
 from fusecli.base.errors import FileError
-from fusecli.base.text import counted
+from fusecli.base.text import counted, portable
 from fusecli.files.source import COPY_AGAIN, Source
 from fusecli.files.stores import OpenFile
 
@@ -21,16 +21,15 @@ class Format(NamedTuple):
     description: str
     signature: bytes  # a pattern for the first bytes
     reader: str  # MODULE.FUNCTION under fusecli.files, imported when such a file is met
-    writable: bool = False
 
 
 _ZIP = rb"PK\x03\x04.{26}"
 # The four high bytes of a safetensors header's length are zero, which they are in no text.
 SAFETENSORS = Format(
-    "safetensors", (".safetensors",), "a safetensors file", rb".{4}\0{4}\s*\{", "safetensors_reader.read_file", True
+    "safetensors", (".safetensors",), "a safetensors file", rb".{4}\0{4}\s*\{", "safetensors_reader.read_file"
 )
-NPY = Format("npy", (".npy",), "a NumPy .npy file", rb"\x93NUMPY", "numpy_reader.read_npy", True)
-PARQUET = Format("parquet", (".parquet",), "a Parquet file", rb"PAR1", "arrow_reader.read_parquet", True)
+NPY = Format("npy", (".npy",), "a NumPy .npy file", rb"\x93NUMPY", "numpy_reader.read_npy")
+PARQUET = Format("parquet", (".parquet",), "a Parquet file", rb"PAR1", "arrow_reader.read_parquet")
 FORMATS = (
     SAFETENSORS,
     NPY,
@@ -62,6 +61,7 @@ _FOREIGN = {
     b"version https://git-lfs": ("a Git LFS pointer, not the data", "Run `git lfs pull` to fetch it."),
     b"\x1f\x8b": ("a gzip archive", "Unpack it, or pipe it in: <(gunzip -c FILE)."),
     b"\x28\xb5\x2f\xfd": ("a zstd archive", "Unpack it, or pipe it in: <(zstd -dc FILE)."),
+    b"x\x9c": ("compressed with zlib, as by joblib", "Save its arrays with np.savez."),
     b"GGUF": ("a GGUF file", "Save its tensors as safetensors."),
     b"PK\x03\x04": ("a zip archive of something else than tensors", "Unpack it, and name the files inside."),
 }
@@ -70,7 +70,7 @@ _HEAD_BYTES = 520
 
 def split_name(path: str) -> tuple[str, Format | None]:
     """A file's stem, and the format that its extension promises."""
-    name = path.rpartition(os.sep)[2]
+    name = portable(path.rpartition(os.sep)[2])
     suffix = _SUFFIX.search(name, 1)
     return (name[: suffix.start()], _BY_SUFFIX.get(suffix[0].lower())) if suffix else (name, None)
 
@@ -86,6 +86,8 @@ def identify(file: OpenFile) -> Format:
     head, promised = os.pread(file.descriptor, _HEAD_BYTES, 0), split_name(file.path)[1]
     likely_first = (promised, *FORMATS) if promised else FORMATS
     found = next((format for format in likely_first if re.match(format.signature, head, re.DOTALL)), None)
+    if not found and promised and promised.name == "torch" and head.startswith(b"PK\x03\x04") and len(head) > 64:
+        return promised  # a TorchScript archive, or one that was zipped again
     if found and (promised in (None, found) or (promised and {found.name, promised.name} == _INTERCHANGEABLE)):
         return found
     if found and file.status.st_size >= 64:

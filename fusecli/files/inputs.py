@@ -18,6 +18,7 @@ class Input(NamedTuple):
     stem: str
     spool: int | None = None  # the descriptor of a temporary file that holds what came through a pipe
     id: str = ""  # of a file that is one sample, where that isn't its stem
+    is_stand_in: bool = False  # for a file of its folder that is missing
 
 
 def find_input(path: str, spools: ExitStack, stem: str | None = None) -> Input:
@@ -46,15 +47,19 @@ def is_stream(path: str) -> bool:
     if path == STANDARD_STREAM:
         return True
     try:
-        mode = os.stat(path).st_mode
+        return is_stream_mode(os.stat(path).st_mode)
     except OSError:
         return False
+
+
+def is_stream_mode(mode: int) -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISCHR(mode) or stat.S_ISSOCK(mode)
 
 
 def open_input(given: Input, checkpoint: bool = False) -> Source:
     """Read the header."""
     source = Source(given.path, given.stem, checkpoint)
+    source.id, source.is_stand_in = given.id or given.stem, given.is_stand_in
     try:
         with os_errors_as(given.path):
             file = source.open(given.path, given.spool)

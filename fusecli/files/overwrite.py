@@ -3,12 +3,15 @@
 import json
 import os
 import stat
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
 from fusecli.base import limits
-from fusecli.base.errors import FileError
-from fusecli.files.provenance import METADATA_KEY, RESULT_OPERATIONS, Record
+from fusecli.base.errors import FileError, FusecliError, os_errors_as
+from fusecli.files.atomic import Destination
+from fusecli.files.formats import PARQUET, split_name
+from fusecli.files.inputs import STANDARD_STREAM, Input, open_input
+from fusecli.files.provenance import METADATA_KEY, RESULT_OPERATIONS, Record, from_metadata
 
 FileId = tuple[int, int]
 # The writer puts the record first, so even a result that is cut short can be recognised.
@@ -29,22 +32,28 @@ def file_ids(paths: Iterable[str | int]) -> set[FileId]:
     return found
 
 
-def holds_data(path: str, protected: Collection[FileId]) -> bool:
-    """Whether writing `path` would lose anything. It is an error if that would be one of the run's inputs."""
-    try:
-        status = os.stat(path)
-    except FileNotFoundError:
+def holds_data(to: Destination, protected: Collection[FileId]) -> bool:
+    """Whether writing there would lose anything. It is an error if that would be one of the run's inputs."""
+    # The shell may have opened standard output on an input.
+    status = Destination("/dev/stdout").status if to.path == STANDARD_STREAM else to.status
+    if status is None:
         return False
     if stat.S_ISDIR(status.st_mode):
-        raise FileError("this is a folder, so a file can't be written under its name", "Choose another name.", path)
+        raise FileError("this is a folder, so a file can't be written under its name", "Choose another name.", to.path)
     if stat.S_ISREG(status.st_mode) and file_id(status) in protected:
-        raise FileError("this is an input of the run, and inputs are never overwritten", "Choose another output.", path)
-    return stat.S_ISREG(status.st_mode) and status.st_size > 0
+        cause = "this is an input of the run, and inputs are never overwritten"
+        raise FileError(cause, "Choose another output.", to.path)
+    return not to.is_stream and status.st_size > 0
 
 
 def earlier_record(path: str) -> Record | None:
     """The record of an earlier result; an empty one if the file ends inside it; None if the file is something else."""
-    with open(path, "rb") as file:
+    if split_name(path)[1] == PARQUET:
+        with suppress(FusecliError), open_input(Input(path, "")) as source:
+            record = from_metadata(source.metadata)
+            return record if record.get("operation") in RESULT_OPERATIONS else None
+        return None
+    with os_errors_as(path), open(path, "rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if file.read(len(_RECORD_START)) != _RECORD_START or length > limits.HEADER_BYTES:
             return None
@@ -56,16 +65,18 @@ def earlier_record(path: str) -> Record | None:
         return {} if len(_RECORD_START) + len(text) < length else None
 
 
-def check_replaceable(path: str, record: Record, *, named: bool, force: bool, protected: Collection[FileId]) -> None:
-    """`named` says that the user gave this very path, where otherwise it was derived from an input's."""
-    if not holds_data(path, protected) or force:
+def check_replaceable(
+    to: Destination, sources: Sequence[Record] | None, force: bool, protected: Collection[FileId]
+) -> None:
+    """With `sources`, the name was derived from theirs, so only a result of the same sources is replaced."""
+    if not holds_data(to, protected) or force:
         return
-    earlier = earlier_record(path)
+    earlier = earlier_record(to.path)
     if earlier is None:
-        raise FileError("this file exists, and it doesn't record being a result of fusecli", FORCE_HINT, path)
-    if named or not earlier:
+        raise FileError("this file exists, and it doesn't record being a result of fusecli", FORCE_HINT, to.path)
+    if sources is None or not earlier:
         return
-    before, now = ([source.get("path") for source in one.get("sources", [])] for one in (earlier, record))
+    before, now = ([one.get("path") for one in some if "side" not in one] for some in (earlier.get("sources", []), sources))
     if before != now or None in now:
         origin = ", ".join(name or "a pipe" for name in before[:3])
-        raise FileError(f"this file holds the result of another input ({origin})", FORCE_HINT, path)
+        raise FileError(f"this file holds the result of another input ({origin})", FORCE_HINT, to.path)

@@ -3,11 +3,15 @@
 import json
 import os
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from fusecli.base.errors import FileError
-from fusecli.files.source import OpenFile
+from fusecli.base.text import portable
+from fusecli.files.stores import OpenFile
+from fusecli.files.tensors import Tensor, TextTensor
+from fusecli.base.dtypes import U8
+import numpy as np
 
 FORMAT_VERSION = 1
 METADATA_KEY = "fusecli"
@@ -15,8 +19,11 @@ RESULT_OPERATIONS = ("aggregate", "fuse")
 Record = dict[str, Any]
 
 
-def to_metadata(record: Record) -> dict[str, str]:
-    return {METADATA_KEY: json.dumps({"format": FORMAT_VERSION, **record}, separators=(",", ":"))}
+compact_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def to_json(record: Record) -> str:
+    return compact_json({"format": FORMAT_VERSION, **record})
 
 
 def from_metadata(metadata: Mapping[str, str]) -> Record:
@@ -38,10 +45,26 @@ def from_metadata(metadata: Mapping[str, str]) -> Record:
     return record
 
 
+def with_text(tensors: Mapping[str, Tensor], record: Record) -> Mapping[str, Tensor]:
+    """Safetensors has no text, so a result holds it as bytes (rows, longest), and lists those tensors."""
+    listed = {name: tensors[name] for name in record.get("text", ()) if name in tensors}
+    as_bytes = {name: tensor for name, tensor in listed.items() if tensor.dtype == U8 and len(tensor.shape) == 2}
+    return {**tensors, **{name: as_text(tensor) for name, tensor in as_bytes.items()}} if as_bytes else tensors
+
+
+def as_text(padded_bytes: Tensor) -> TextTensor:
+    return TextTensor(padded_bytes.shape[:1], partial(_strings, padded_bytes))
+
+
+def _strings(padded_bytes: Tensor) -> np.ndarray:
+    rows, longest = padded_bytes.shape
+    return np.ascontiguousarray(padded_bytes.values()).view(f"S{longest}") if longest else np.zeros(rows, "S1")
+
+
 def describe_file(file: OpenFile, result_folder: str) -> Record:
     """Where a source lies as seen from the result, so that both can move together, and what shows a change in it."""
-    folder, name = os.path.split(file.path)
-    path = os.path.join(_relative_folder(folder, result_folder, os.getcwd()), name).removeprefix("./")
+    folder, slash, name = file.path.rpartition(os.sep)
+    path = portable(f"{_relative_folder(folder or slash, result_folder, os.getcwd())}/{name}".removeprefix("./"))
     return {"path": path, "size": file.status.st_size, "mtime_ns": file.status.st_mtime_ns}
 
 

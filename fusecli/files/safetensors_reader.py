@@ -15,18 +15,33 @@ from fusecli.files.source import COPY_AGAIN, Source, check_header_size, check_te
 from fusecli.files.stores import OpenFile
 from fusecli.files.tensors import Tensor
 
+_Header = tuple[list[tuple[str, dtypes.DType, list[int], int]], dict[str, str]]
+# The small files of a batch have few different headers, and parsing one takes longer than the arithmetic.
+_SHORT_HEADER_BYTES, _HEADERS_KEPT = 2048, 2048
+_parsed: dict[tuple[bytes, int], _Header] = {}
+
 
 def read_file(source: Source, file: OpenFile) -> None:
     source.tensors, source.metadata = _read_header(file)
-    source.header_size = file.status.st_size - sum(tensor.nbytes for tensor in source.tensors.values())
 
 
 def _read_header(file: OpenFile) -> tuple[dict[str, Tensor], dict[str, str]]:
-    offset = 8 + int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
-    if offset > file.status.st_size:
-        raise truncated(file, f"its header alone needs {offset:,}")
-    check_header_size(offset)
-    tensors: dict[str, Tensor] = {}
+    data_start = 8 + int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
+    if data_start > file.status.st_size:
+        raise truncated(file, f"its header alone needs {data_start:,}")
+    check_header_size(data_start)
+    if data_start > _SHORT_HEADER_BYTES:
+        entries, metadata = _parse(file, data_start)
+    else:
+        key = (os.pread(file.descriptor, data_start, 0), file.status.st_size)
+        if len(_parsed) > _HEADERS_KEPT:
+            _parsed.clear()
+        entries, metadata = _parsed[key] = _parsed.get(key) or _parse(file, data_start)
+    return {name: Tensor(dtype, shape, file, address) for name, dtype, shape, address in entries}, metadata
+
+
+def _parse(file: OpenFile, data_start: int) -> _Header:
+    entries, address = [], data_start
     try:
         # This path names the very file that is open, even if it was replaced or never had a name.
         with safe_open(f"/dev/fd/{file.descriptor}", "numpy", backend="pread") as opened:
@@ -37,14 +52,13 @@ def _read_header(file: OpenFile) -> tuple[dict[str, Tensor], dict[str, str]]:
                 entry = opened.get_slice(name)
                 if (dtype := dtypes.BY_NAME.get(entry.get_dtype())) is None:
                     raise FileError(f"{name} has the unknown type {entry.get_dtype()}", "Save the file without it.")
-                shape = entry.get_shape()
-                tensors[name] = Tensor(dtype, shape, file, offset)
-                offset += math.prod(shape) * dtype.bits // 8
-            return tensors, opened.metadata() or {}
+                entries.append((name, dtype, shape := entry.get_shape(), address))
+                address += math.prod(shape) * dtype.bits // 8
+            return entries, opened.metadata() or {}
     except SafetensorError as error:
-        raise _diagnose(file, offset, error) from error
+        raise _diagnose(file, data_start, error) from error
     except FileNotFoundError:
-        os.close(os.dup(file.descriptor))  # the library calls every failure to open that; this raises the true one
+        os.close(os.dup(file.descriptor))  # the library reports any failure to open so; this raises the true one
         raise
 
 

@@ -20,13 +20,14 @@ class Source(ExitStack):
         super().__init__()
         self.path, self.stem = path, stem  # a tensor that has no name is called by the stem
         self.checkpoint = checkpoint  # only tensors are wanted, and not text or lists of numbers
+        self.id = stem  # of its row, if it is one sample
+        self.is_stand_in = False  # for a file that is missing: only its shapes count
         self.format = ""
         self.tensors: dict[str, Tensor] = {}
         self.metadata: dict[str, str] = {}
         self.files: list[OpenFile] = []
         self.unnamed: set[str] = set()  # tensors that are items of a list or tuple, and so end in their position
         self.in_nested_lists: set[str] = set()  # those of them whose list is itself an item of a list
-        self.header_size = 0  # if not 0: files that start with the same so many bytes have the same tensors
 
     def open(self, path: str, spool: int | None = None) -> OpenFile:
         descriptor = open_for_reading(path) if spool is None else os.dup(spool)

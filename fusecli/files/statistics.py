@@ -1,6 +1,7 @@
 """A tensor's statistics, streamed."""
 
 import math
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
 from typing import NamedTuple
@@ -8,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fusecli.base.minifloats import decode
-from fusecli.base.slicing import cut
-from fusecli.files.tensors import Tensor
+from fusecli.base.slicing import boxes, cut
+from fusecli.files.tensors import RaggedTensor, Tensor
+from fusecli.base.dtypes import DType
 
 _PIECE_ELEMENTS = 1 << 18
 _PIECES_PER_TASK = 32
@@ -34,16 +36,23 @@ class Statistics(NamedTuple):
 def measure(tensor: Tensor, threads: int) -> Statistics:
     pool = ThreadPoolExecutor(threads)
     try:
-        stretches = cut(math.prod(tensor.shape), _PIECE_ELEMENTS * _PIECES_PER_TASK)
-        return reduce(_joined, pool.map(partial(_measure_stretch, tensor), stretches), Statistics())
+        pieces = list(_pieces(tensor))
+        tasks = (pieces[some] for some in cut(len(pieces), _PIECES_PER_TASK))
+        return reduce(_joined, pool.map(partial(_measure_pieces, tensor.dtype), tasks), Statistics())
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _measure_stretch(tensor: Tensor, stretch: slice) -> Statistics:
-    stored = (tensor.read((math.prod(tensor.shape),), (piece,)) for piece in cut(stretch, _PIECE_ELEMENTS))
+def _pieces(tensor: Tensor) -> Iterator[Callable[[], np.ndarray]]:
+    """Reads that cover the tensor in the order of its store."""
+    tensor = tensor.packed() if isinstance(tensor, RaggedTensor) else tensor
+    tensor = tensor.transpose(sorted(range(len(tensor.shape)), key=tensor.strides.__getitem__, reverse=True))
+    return (partial(tensor.read, box) for box in boxes(tensor.shape, _PIECE_ELEMENTS))
+
+
+def _measure_pieces(dtype: DType, pieces: list[Callable[[], np.ndarray]]) -> Statistics:
     with np.errstate(all="ignore"):
-        return reduce(_joined, (_measure_values(decode(bits, tensor.dtype)) for bits in stored))
+        return reduce(_joined, (_measure_values(decode(read().ravel(), dtype)) for read in pieces))
 
 
 def _measure_values(values: np.ndarray) -> Statistics:

@@ -25,6 +25,9 @@ class Store:
     def read(self, address: int, into: memoryview) -> None:
         raise NotImplementedError
 
+    def mark_used(self) -> None:
+        """Told when something that outlives a read, such as a copy, will depend on these bytes."""
+
     def read_runs(self, addresses: list[int], sizes: list[int], into: memoryview) -> None:
         """Fill `into` with one run of bytes after another."""
         at = 0
@@ -59,10 +62,8 @@ def _as_items(rows: np.ndarray) -> np.ndarray:
 class OpenFile(Store):
     def __init__(self, path: str, descriptor: int) -> None:
         self.path, self.descriptor, self.status = path, descriptor, os.fstat(descriptor)
-        self.was_read = False  # beyond its header
 
     def read(self, address: int, into: memoryview) -> None:
-        self.was_read = True
         try:
             while (got := os.preadv(self.descriptor, [into], address)) < len(into):
                 if not got:
@@ -75,7 +76,7 @@ class OpenFile(Store):
 
     def read_runs(self, addresses: list[int], sizes: list[int], into: memoryview) -> None:
         has_turn = len(into) < len(sizes) * CALL_BYTES and _SHORT_READS.acquire(timeout=_TURN_SECONDS)
-        self.was_read, descriptor, at = True, self.descriptor, 0
+        descriptor, at = self.descriptor, 0
         try:
             for address, size in zip(addresses, sizes, strict=True):
                 if os.preadv(descriptor, [run := into[at : (at := at + size)]], address) < size:

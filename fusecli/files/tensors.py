@@ -60,6 +60,13 @@ class Tensor:
     def view(self, shape: Sequence[int], strides: Sequence[int], skipped_bytes: int = 0) -> "Tensor":
         return Tensor(self.dtype, shape, self.store, self.address + skipped_bytes, strides, self.big_endian)
 
+    def reshape(self, shape: Sequence[int]) -> "Tensor":
+        return self.row_major().view(shape, row_major_strides(shape, self.dtype.itemsize))
+
+    def typed(self) -> "Tensor":
+        """A column of a CSV table is text until this makes it numbers, if it holds only numbers."""
+        return self
+
     def transpose(self, order: Sequence[int]) -> "Tensor":
         return self.view([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
 
@@ -102,6 +109,7 @@ class Tensor:
         """This tensor, or a copy of it that is made when it is first read: in TMPDIR, unless it is small."""
         if self.is_row_major:
             return self
+        self.store.mark_used()
         return Tensor(self.dtype, self.shape, DeferredStore(self._copy))
 
     def _copy(self) -> Store:
@@ -139,7 +147,11 @@ class TextTensor(Tensor):
 
     def values(self) -> np.ndarray:
         """UTF-8, as NumPy's bytes type (S), which pads with zeros."""
+        self.store.mark_used()
         return self._encoded
+
+    def reshape(self, shape: Sequence[int]) -> "TextTensor":
+        return TextTensor(shape, self.values)
 
 
 def text_tensor(texts: Sequence[str]) -> TextTensor:
@@ -147,7 +159,7 @@ def text_tensor(texts: Sequence[str]) -> TextTensor:
 
 
 class RaggedTensor(Tensor):
-    """Rows of different lengths: (rows, RAGGED) or (rows, RAGGED, width). A row's steps follow each other."""
+    """Rows of different lengths: (rows, RAGGED) or (rows, RAGGED, width). The steps lie end to end in the store."""
 
     mean_steps: float  # of a row; it may be an estimate
 
@@ -159,6 +171,24 @@ class RaggedTensor(Tensor):
         """Each row's address in the store, and its number of steps."""
         raise NotImplementedError
 
+    def packed(self) -> Tensor:
+        """(all rows' steps, ...)."""
+        addresses, counts = self.locate(np.arange(self.shape[0]))
+        shape, start = (int(counts.sum()), *self.shape[2:]), int(addresses[0]) if len(counts) else 0
+        return Tensor(self.dtype, shape, self.store, start)
+
     def dense(self) -> Tensor:
         """The same values without a ragged axis. It is an error, now or on reading, if the rows differ in length."""
         raise NotImplementedError
+
+
+class PackedTensor(RaggedTensor):
+    """A row-major tensor of all rows' steps, cut at `offsets`."""
+
+    def __init__(self, steps: Tensor, offsets: np.ndarray) -> None:
+        super().__init__(steps.dtype, (len(offsets) - 1, RAGGED, *steps.shape[1:]), steps.store)
+        self._addresses, self._counts = steps.address + offsets[:-1] * steps.strides[0], np.diff(offsets)
+        self.mean_steps = steps.shape[0] / max(1, self.shape[0])
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._addresses[rows], self._counts[rows]

@@ -1,51 +1,51 @@
 """Running totals of attention weights, for the report and the plot. Their size doesn't grow with the rows."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from fusecli.backends.base import Array, Lane
-from fusecli.base.dtypes import F64
+from fusecli.base.slicing import indices_of
+from fusecli.rows.steps import Steps
 
 _MOST_BINS = 512
 
 
-class AttentionTally:
-    def __init__(self, queries: int, keys: Sequence[int], heat_map: bool) -> None:
-        self._tokens, self._key_ends = (queries, sum(keys)), np.cumsum(keys)
-        self._bins = tuple(min(count, _MOST_BINS) for count in self._tokens)
+class AttentionFindings(NamedTuple):
+    shares: dict[str, float]  # of the attention, for each key feature
+    heat_map: np.ndarray | None  # the mean weight of a pair of tokens, binned; NaN where a query is never real
+    queries: int
+    keys: Mapping[str, int]  # each feature's tokens
+
+
+class AttentionStats:
+    def __init__(self, queries: int, keys: Mapping[str, int], heat_map: bool) -> None:
+        self._queries, self._keys, self._key_ends = queries, keys, np.cumsum(list(keys.values()))
+        self._bins = (min(queries, _MOST_BINS), min(int(self._key_ends[-1]), _MOST_BINS))
         self._by_feature = np.zeros(len(keys))
-        self._weights, self._pairs = (np.zeros(self._bins) if heat_map else None for _ in range(2))
+        self._totals = np.zeros((2, *self._bins)) if heat_map else None  # of the weights, and of the pairs
         self._lock = threading.Lock()
 
-    def add(self, weights: Array, real_rows: int | np.ndarray, queries: slice, keys: slice, ops: Lane) -> None:
-        """`weights` is (rows, queries, keys); `real_rows` counts the rows in which each query is real."""
-        by_pair = weights.sum(0) if len(weights) > 1 else weights[0]
-        features = np.searchsorted(self._key_ends, np.arange(keys.start, keys.stop), side="right")
-        by_feature = np.bincount(features, ops.store(by_pair.sum(0), F64), len(self._by_feature))
+    def add(self, weights: np.ndarray, queries: Steps, keys: slice) -> None:
+        """`weights` is (real queries, the key positions `keys`)."""
+        positions = np.arange(keys.start, keys.stop)
+        features = np.searchsorted(self._key_ends, positions, side="right")
+        by_feature = np.bincount(features, np.ones(len(weights), weights.dtype) @ weights, len(self._by_feature))
         with self._lock:
             self._by_feature += by_feature
-            if self._weights is not None and self._pairs is not None:
-                totals = ops.store(by_pair, F64)
-                self._add_binned(self._weights, totals, queries, keys)
-                self._add_binned(
-                    self._pairs, np.broadcast_to(np.reshape(real_rows, (-1, 1)), totals.shape), queries, keys
-                )
+        if self._totals is None:
+            return
+        key_bins, firsts, keys_per_bin = np.unique(positions * self._bins[1] // self._key_ends[-1], return_index=True, return_counts=True)
+        query_bins = indices_of(queries.start, queries.length) * self._bins[0] // self._queries
+        order = np.argsort(query_bins, kind="stable")
+        query_bins, starts, queries_per_bin = np.unique(query_bins[order], return_index=True, return_counts=True)
+        binned = np.add.reduceat(np.add.reduceat(weights, firsts, 1)[order], starts, dtype="f8")
+        with self._lock:
+            self._totals[0][np.ix_(query_bins, key_bins)] += binned
+            self._totals[1][np.ix_(query_bins, key_bins)] += np.outer(queries_per_bin, keys_per_bin)
 
-    def _add_binned(self, into: np.ndarray, values: np.ndarray, *spans: slice) -> None:
-        touched = []
-        for axis, span in enumerate(spans):
-            bins = np.arange(span.start, span.stop) * self._bins[axis] // self._tokens[axis]
-            values = np.add.reduceat(values, np.flatnonzero(np.diff(bins, prepend=-1)), axis)
-            touched.append(slice(bins[0], bins[-1] + 1))
-        into[tuple(touched)] += values
-
-    def shares(self) -> list[float]:
-        return (self._by_feature / (self._by_feature.sum() or 1)).tolist()
-
-    def heat_map(self) -> np.ndarray | None:
-        """The mean weight of a pair of tokens; NaN where a query is never real."""
-        if self._weights is None or self._pairs is None:
-            return None
-        return self._weights / np.where(self._pairs > 0, self._pairs, np.nan)
+    def findings(self) -> AttentionFindings:
+        shares = dict(zip(self._keys, (self._by_feature / (self._by_feature.sum() or 1)).tolist(), strict=True))
+        heat_map = None if self._totals is None else self._totals[0] / np.where(self._totals[1], self._totals[1], np.nan)
+        return AttentionFindings(shares, heat_map, self._queries, self._keys)

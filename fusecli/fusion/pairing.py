@@ -1,104 +1,98 @@
-"""Pairing a file's features with fusion weights: their order, the query, and the heads."""
+"""Pairing a file's features with a checkpoint's projections."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from fusecli.base.errors import InputError
 from fusecli.base.text import listed
-from fusecli.fusion.formula import ORDER_HINT, check_heads, check_shapes
-from fusecli.fusion.weights import Weights
-from fusecli.rows.catalog import Catalog, suggestion
+from fusecli.fusion.model import Checkpoint, Design, Model
+from fusecli.fusion.shapes import ORDER_HINT, check_shapes
+from fusecli.rows.catalog import Catalog
+from fusecli.rows.contents import Contents, read_contents
 from fusecli.rows.feature import Feature
-from fusecli.rows.kept import Kept
 from fusecli.rows.options import Selection
-from fusecli.rows.selection import choose_features
+from fusecli.rows.recorded import with_recorded
+from fusecli.rows.selection import Needs
 
 RANKS = (2, 3, 4)
 
 
-def features_for(
-    weights: Weights | None, catalog: Catalog, selection: Selection, kept: Sequence[Kept]
-) -> list[Feature]:
-    """The features in the order that `weights` take them; for new weights, as chosen."""
-    named = bool(selection.features)
-    if weights and weights.features and not named:
-        if absent := [name for name in weights.features if not catalog.named(name)]:
-            raise InputError(
-                f"the weights are for {listed(weights.features)}, and {listed(absent)} isn't among the tensors "
-                f"({listed(entry.name for entry in catalog.entries)})",
-                "If the tensors were renamed, give --features in the weights' order.",
-            )
-        selection = selection._replace(features=weights.features)
+def read_features(checkpoint: Checkpoint | None, catalog: Catalog, selection: Selection, token_by_token: bool) -> Contents:
+    """In the order that the checkpoint takes them; for new weights, as chosen."""
+    saved, widths = checkpoint and checkpoint.saved, checkpoint.weights.widths if checkpoint else ()
+    is_named = bool(selection.features or selection.layers)
+    if saved:
+        selection = _as_saved(saved, catalog, selection)
 
     def confirms_4d(shape: Sequence[int]) -> bool:
-        return weights is not None and len(shape) == 4 and shape[-1] in weights.widths and shape[-1] != shape[-2]
+        return len(shape) == 4 and shape[-1] in widths and shape[-1] != shape[-2]
 
-    features = choose_features(catalog, selection, kept, RANKS, confirms_4d)
-    if weights and not selection.features:
-        features = _order_by_width(features, weights.widths)
-    names = [feature.name for feature in features]
-    check_shapes(names, [feature.shape for feature in features])
-    if weights and named:
-        check_positions(
-            weights, names, [[entry.name for entry in catalog.named(name)] for name in weights.features or ()]
-        )
-    return features
+    def arrange(features: list[Feature]) -> list[Feature]:
+        if checkpoint and not selection.features and not is_named:
+            features = _order_by_width(features, widths)
+        names = [feature.name for feature in features]
+        check_shapes(names, [feature.shape for feature in features], token_by_token)
+        if saved and is_named:
+            check_positions(saved, names, [[entry.name for entry in catalog.named(name)] for name in saved.features])
+        return features
+
+    return read_contents(catalog, selection, Needs(RANKS, token_by_token, confirms_4d=confirms_4d), arrange=arrange)
 
 
-def _order_by_width(features: Sequence[Feature], widths: Sequence[int]) -> list[Feature]:
-    matches = [[feature for feature in features if feature.view.units == width] for width in widths]
-    if len(set(widths)) == len(widths) and all(len(match) == 1 for match in matches):
-        return [match[0] for match in matches]
-    present = listed(f"{feature.name} ({feature.view.units})" for feature in features)
-    verdict = "admit several orders" if all(matches) and len(features) >= len(widths) else "don't match"
+def _as_saved(saved: Model, catalog: Catalog, selection: Selection) -> Selection:
+    given = catalog.split(selection.features)
+    names = given if len(given) == len(saved.features) and not selection.layers else saved.features
+    selection = with_recorded(selection, saved.training.reading or (), names, catalog)
+    if selection.features or selection.layers or selection.row_per_tensor:
+        return selection
+    has_layers = any("L" in layout for _, layout in selection.layouts)
+    absent = [name for name in names if not catalog.named(name) and not (has_layers and catalog.named(name.rpartition(".")[0]))]
+    if not absent:
+        return selection._replace(features=saved.features)
+    if len(names) == 1:  # a lone feature may have any name
+        layer = names[0].rpartition(".")[2]
+        return selection._replace(layers=layer) if has_layers and layer.isdigit() else selection
     raise InputError(
-        f"the weights take features of widths {listed(widths)}, and those of {present} {verdict}",
-        ORDER_HINT,
+        f"the weights are for {listed(names)}, and {listed(absent)} isn't among the tensors "
+        f"({listed(entry.name for entry in catalog.entries)})",
+        "If the tensors were renamed, give --features in the weights' order.",
     )
 
 
-def check_positions(weights: Weights, names: Sequence[str], recorded: Sequence[Sequence[str]]) -> None:
+def _order_by_width(features: Sequence[Feature], widths: Sequence[int]) -> list[Feature]:
+    matches = [[feature for feature in features if feature.width == width] for width in widths]
+    if len(set(widths)) == len(widths) and all(len(match) == 1 for match in matches):
+        return [match[0] for match in matches]
+    present = listed(f"{feature.name} ({feature.width})" for feature in features)
+    verdict = "admit several orders" if all(matches) and len(features) >= len(widths) else "don't match"
+    raise InputError(f"the weights take features of widths {listed(widths)}, and those of {present} {verdict}", ORDER_HINT)
+
+
+def check_positions(saved: Model, names: Sequence[str], recorded: Sequence[Sequence[str]]) -> None:
     """`recorded` has the present names of each feature that the weights record."""
     for position, aliases in enumerate(recorded):
         for given, name in enumerate(names):
             if given != position and list(aliases) == [name]:
                 raise InputError(
-                    f"--features puts {name} in position {given + 1}, "
-                    f"but the weights record {listed(weights.features or ())}",
+                    f"--features puts {name} in position {given + 1}, but the weights record {listed(saved.features)}",
                     "Use that order, or drop --features.",
                 )
 
 
-def with_heads(weights: Weights, heads: int | None) -> Weights:
-    if heads and weights.heads and heads != weights.heads:
+def with_query_named(design: Design, contents: Contents) -> Design:
+    """A query may be given by another of its names."""
+    entries = contents.catalog.named(design.query) if design.query is not None else []
+    aliases = [feature.name for feature in contents.features if feature.entry in entries]
+    return design._replace(query=aliases[0]) if len(aliases) == 1 else design
+
+
+def imported(checkpoint: Checkpoint, design: Design, names: Sequence[str]) -> Model:
+    """The model, where no file shows the features and only their `names` are known."""
+    names, widths = names or (checkpoint.saved.features if checkpoint.saved else ()), checkpoint.weights.widths
+    if len(set(names)) != len(widths) or len(names) != len(widths):
         raise InputError(
-            f"--heads {heads} contradicts the {weights.heads} heads that the weights record", "Drop --heads."
+            f"the weights take features of widths {listed(widths)}, and the names given are {listed(names)}",
+            "Give --features with a different name for each, in that order.",
         )
-    heads = heads or weights.heads
-    if heads is None and len(weights.widths) > 1:
-        raise InputError(
-            "the weights don't record their number of heads, and a wrong one would run without complaint",
-            "Give --heads as in training; `fusecli import-weights` records it for good.",
-        )
-    if heads is not None:
-        check_heads(weights.hidden, heads)
-    return replace(weights, heads=heads)
-
-
-def query_position(query: str | None, names: Sequence[str], recorded: int | None) -> int:
-    if query is None and recorded is None and len(names) > 1:
-        raise InputError(
-            "the weights don't record which feature is the query, and a wrong one would run without complaint",
-            f"Give --query with one of {listed(names)}.",
-        )
-    if query is None:
-        return recorded or 0
-    if query not in names:
-        raise InputError(f"--query names {query}, but the features are {listed(names)}", suggestion(query, names))
-    return names.index(query)
-
-
-def query_among(query: str | None, features: Sequence[Feature], catalog: Catalog, recorded: int | None) -> int:
-    """Like `query_position`, for a query that may go by another of its names."""
-    aliases = [feature.name for feature in features if query is not None and feature.entry in catalog.named(query)]
-    return query_position(aliases[0] if len(aliases) == 1 else query, [feature.name for feature in features], recorded)
+    if checkpoint.saved:
+        check_positions(checkpoint.saved, names, [[name] for name in checkpoint.saved.features])
+    return checkpoint.resolve(design, names)

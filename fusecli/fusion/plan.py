@@ -1,137 +1,179 @@
 """Planning `fuse`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 from fusecli.backends.base import Backend
-from fusecli.base.dtypes import BOOL, F64
-from fusecli.engine.plan import OUTPUT_MASK, Plan, Schedule, natural_dtype
+from fusecli.base.errors import Choice, InputError
+from fusecli.base.text import listed
+from fusecli.engine.plan import Description, OutputOptions, Plan, Schedule
+from fusecli.engine.step_results import StepLayout
+from fusecli.files.recipes import first_conflict
+from fusecli.files.results import CsvResult
 from fusecli.files.writer import TensorSpec
-from fusecli.fusion.blocks import FusionBlocks
-from fusecli.fusion.formula import Layers, check_widths
-from fusecli.fusion.pairing import features_for, query_among
+from fusecli.fusion.attention_blocks import AttentionBlocks
+from fusecli.fusion.head import head_specs
+from fusecli.fusion.layers import LayerMaker, token_layers
+from fusecli.fusion.model import Checkpoint, Design, Model
+from fusecli.fusion.outputs import Outputs
+from fusecli.fusion.pairing import read_features, with_query_named
+from fusecli.fusion.shapes import check_widths
+from fusecli.fusion.shortcuts.cost import cheapest, cost
 from fusecli.fusion.shortcuts.prepare import prepare
-from fusecli.fusion.shortcuts.strategy import Sizes, cheapest
-from fusecli.fusion.tiling import choose_tiling
-from fusecli.fusion.weights import HEAD_OUTPUTS, NewWeights, Weights
+from fusecli.fusion.shortcuts.strategy import Sizes
+from fusecli.fusion.tiling import compiling_pays
+from fusecli.fusion.token_blocks import TokenBlocks
+from fusecli.fusion.weights import NewWeights
 from fusecli.rows.catalog import Catalog
+from fusecli.rows.contents import Contents
 from fusecli.rows.feature import Feature
-from fusecli.rows.kept import check_kept, choose_kept
-from fusecli.rows.masks import attach_masks
-from fusecli.rows.options import OutputOptions, Selection
-from fusecli.rows.reading import check_reading
+from fusecli.rows.options import Selection
+
+T = TypeVar("T")
+_SAMPLED_BYTES, _SAMPLED_ROWS = 16 << 20, 256  # in a larger input, some rows show how much of it is padding
 
 
-@dataclass(frozen=True)
 class Fusion:
-    """With `new`, `weights` are those made for the first file of a batch, or None until then."""
-
-    weights: Weights | None
-    new: NewWeights | None = None
-    source: str = ""  # where the weights come from, for the report
-    query: str | None = None
-    residual: bool | None = None
-    attention: bool = False
-    heat_map: bool = False
-    prepared: dict[object, Layers] = field(default_factory=dict)  # so that a batch prepares its weights once
     result_name = "fused"
 
+    def __init__(
+        self, weights: Checkpoint | NewWeights, design: Design, source: str = "", attention: bool = False, heat_map: bool = False
+    ) -> None:
+        """`source` says where the weights come from."""
+        self.weights, self.design, self.source, self.attention, self.heat_map = weights, design, source, attention, heat_map
+        self.jobs = 1  # of the whole run
+        self._prepared: dict[Hashable, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_prepared": {}}
+
     def plan(self, catalog: Catalog, selection: Selection, output: OutputOptions) -> "FusionPlan":
-        kept = choose_kept(catalog, selection.keep)
-        features = features_for(None if self.new else self.weights, catalog, selection, kept)
-        names, widths = tuple(feature.name for feature in features), [feature.view.units for feature in features]
-        weights = self.weights or (self.new and self.new.make(widths))
-        assert weights
-        check_widths(names, widths, weights.widths)
-        position = query_among(self.query, features, catalog, weights.query)
-        check_kept(kept, features[0].shape[0])
-        features = attach_masks(features, catalog, selection, one_clock=False)
-        check_reading(weights.reading or (), features, catalog, selection)
-        residual = weights.residual if self.residual is None else self.residual
-        query, keys = features[position], features[:position] + features[position + 1 :]
+        weights = self.weights
+        if isinstance(weights, NewWeights):
+            contents = read_features(None, catalog, selection, weights.fusion != "attention")
+            checkpoint = Checkpoint(weights.make([feature.width for feature in contents.features]), is_new=True)
+        else:
+            pools_first = weights.saved and weights.saved.training.pools_first
+            token_by_token = weights.weights.fusion != "attention" and not pools_first
+            contents, checkpoint = read_features(None if weights.is_new else weights, catalog, selection, token_by_token), weights
+        names = [feature.name for feature in contents.features]
+        check_widths(names, [feature.width for feature in contents.features], checkpoint.weights.widths)
+        return FusionPlan(contents, output, self, checkpoint, checkpoint.resolve(with_query_named(self.design, contents), names))
 
-        options = {"query": query.name, "heads": weights.heads, "hidden_dim": weights.hidden, "norm": weights.norm}
-        details = {
-            "operation": "fuse",
-            "options": options | {"residual": residual, "attention": self.attention},
-            "weights": {"digest": weights.digest, "untrained": weights.untrained},
-            "columns": [
-                {"feature": query.name, "keys": [key.name for key in keys], "start": 0, "stop": weights.hidden}
-            ],
-        }
-        views = [feature.view for feature in (query, *keys)]
-        tokens, units = tuple(view.steps for view in views), tuple(view.units for view in views)
-        sizes = Sizes(query.view.rows, tokens, units, weights.hidden, weights.heads or 1, residual)
-        return FusionPlan(
-            catalog=catalog,
-            features=features,
-            kept=kept,
-            selection=selection,
-            output=output,
-            computed=self._outputs(features, query, weights, output),
-            title=f"fuse: {replace(weights, residual=residual).description}",
-            roles=["query" if feature is query else "key" for feature in features],
-            axis_names=("tokens", "width"),
-            notes=self._notes(weights, names, position, sizes),
-            details=details,
-            flops=2 * cheapest(sizes)[1],
-            fusion=self,
-            base_weights=weights,
-            query=position,
-            sizes=sizes,
-        )
+    def prepared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """So that a batch prepares its weights once."""
+        if key not in self._prepared:
+            self._prepared[key] = make()
+        return self._prepared[key]
 
-    def _outputs(
-        self, features: Sequence[Feature], query: Feature, weights: Weights, output: OutputOptions
-    ) -> list[TensorSpec]:
-        dtype, lead = output.dtype or natural_dtype(features), query.shape[:-1]
-        axes = {1: ("batch",), 2: ("batch", "tokens"), 3: ("batch", "time", "tokens")}[len(lead)]
-        specs = [TensorSpec(output.name or self.result_name, dtype, (*lead, weights.hidden), (*axes, "hidden"))]
-        if query.masks:
-            specs.append(TensorSpec(OUTPUT_MASK, BOOL, lead, axes))
-        if self.attention:
-            keys = sum(feature.view.steps for feature in features if feature is not query)
-            shape = (*lead, keys) if len(lead) > 1 else (*lead, 1, keys)
-            specs.append(TensorSpec("attention", dtype, shape, (*(axes[:-1] or axes), "queries", "keys")))
-        if weights.task:
-            bias = weights.tensors["head.bias"]
-            shape = lead[:1] if weights.scalar_head else (lead[0], len(bias))
-            head_dtype = F64 if bias.itemsize == 8 and not output.dtype else dtype
-            specs.append(TensorSpec(HEAD_OUTPUTS[weights.task], head_dtype, shape, ("batch", "outputs")))
-        return specs
 
-    def _notes(self, weights: Weights, names: Sequence[str], query: int, sizes: Sizes) -> list[str]:
-        notes = [f"weights: {self.source}" + (", untrained" if weights.untrained else "")]
-        if weights.features and query != weights.query:
-            notes.append(f"--query {names[query]} overrides the recorded query, {names[weights.query or 0]}")
-        if weights.features and sizes.residual != weights.residual:
-            notes.append(f"--{'' if sizes.residual else 'no-'}residual overrides what the weights record")
-        if len(names) == 1:
+class FusionPlan(Plan):
+    def __init__(self, contents: Contents, output: OutputOptions, fusion: Fusion, checkpoint: Checkpoint, model: Model) -> None:
+        super().__init__(contents, output)
+        self.fusion, self.checkpoint, self.model = fusion, checkpoint, model
+        weights, training, is_attention = model.weights, model.training, model.weights.fusion == "attention"
+        if (fusion.attention or fusion.heat_map) and not is_attention:
+            raise InputError(f"{weights.fusion} fusion has no attention to show", "Drop --attention and --plot.")
+        self._check_recipes()
+        self.query = self.features[model.query]
+        self.keys = [feature for feature in self.features if feature is not self.query] if is_attention else []
+        with_steps = [self.query] if is_attention else self.features
+        self.step_layout = StepLayout(with_steps, "tokens", output.merging, keeps_steps=not training.pools_first)
+        self.targets = self._targets()
+        self.computed, self.known = self.targets.specs, self.step_layout.columns() if self.targets.fused else {}
+        self.sizes = self._sizes()
+        self.flops = 2 * cost(cheapest(self.sizes), self.sizes) if model.attends else self._token_flops()
+        self.details = self._details()
+        roles = ["query" if f is self.query else "key" for f in self.features] if is_attention else ["feature"] * len(self.features)
+        self.description = Description(f"fuse: {model.description}", roles, "tokens", "width", self._notes())
+
+    def _check_recipes(self) -> None:
+        conflict = first_conflict(self.made_from, self.model.training.made_from or ())
+        if conflict and not self.contents.selection.allow_mixed:
+            raise InputError(
+                f"it was made with {conflict[0]}, but the weights were trained on results of {conflict[1]}",
+                "Otherwise make it again as they were made.",
+                choices=[Choice(("--allow-mixed",), "that is meant")],
+            )
+
+    def _targets(self) -> Outputs:
+        layout, output = self.step_layout, self.output
+        head = head_specs(self.model, self.query.samples, self.dtype, output)
+        if head and output.format is CsvResult and not self.fusion.attention:
+            return Outputs(layout, head=head)
+        fused = layout.spec(output.name or self.fusion.result_name, self.dtype, ("hidden", self.model.weights.result_width))
+        return Outputs(layout, fused, layout.companions(), self._attention_spec() if self.fusion.attention else None, head)
+
+    def _attention_spec(self) -> TensorSpec:
+        sections = tuple(key.reader.longest for key in self.keys)
+        queries = () if self.query.has_steps else (("queries", 1),)
+        spec = self.step_layout.spec("attention", self.dtype, *queries, ("keys", sum(sections)))
+        axes = tuple("queries" if axis == "tokens" else axis for axis in spec.axes)
+        return spec._replace(axes=axes, sections=sections, padded_axes=(*spec.padded_axes, len(spec.shape) - 1))
+
+    def _sizes(self) -> Sizes:
+        features, model = [self.query, *self.keys], self.model
+        tokens, widths = tuple(map(self._usual_tokens, features)), tuple(feature.width for feature in features)
+        has_one_key = len(self.keys) == 1 and self.keys[0].reader.steps == 1
+        return Sizes(self.query.rows, tokens, widths, model.weights.hidden, model.heads, model.residual, has_one_key)
+
+    def _usual_tokens(self, feature: Feature) -> int:
+        if not feature.masks or self.input_bytes < _SAMPLED_BYTES or not feature.rows:
+            return math.ceil(feature.reader.mean_steps)
+        steps = feature.real_steps(range(min(feature.rows, _SAMPLED_ROWS)))
+        return max(1, steps.total // steps.rows)
+
+    def _token_flops(self) -> float:
+        tokens = self.sizes.rows * (1 if self.model.training.pools_first else self.sizes.tokens[0])
+        return 2 * tokens * sum(values.size for name, values in self.model.weights.tensors.items() if "attention" not in name)
+
+    def _details(self) -> dict[str, Any]:
+        model, weights = self.model, self.model.weights
+        options: dict[str, Any] = {"fusion": weights.fusion, "hidden_dim": weights.hidden}
+        columns: dict[str, Any] = {"features": model.features}
+        if weights.fusion == "attention":
+            options = {"query": self.query.name, "heads": model.heads, "hidden_dim": weights.hidden, "norm": weights.norm}
+            options |= {"residual": model.residual, "attention": self.fusion.attention}
+            columns = {"feature": self.query.name, "keys": [key.name for key in self.keys]}
+        elif weights.fusion == "mlp":
+            options["activation"] = model.activation
+        details = {"operation": "fuse", "options": options, "columns": [columns | {"start": 0, "stop": weights.result_width}]}
+        details["weights"] = {"digest": weights.digest, "untrained": model.training.untrained}
+        return details | ({"classes": model.training.classes} if model.training.classes else {})
+
+    def _notes(self) -> list[str]:
+        model, saved, design = self.model, self.checkpoint.saved, self.fusion.design
+        notes = [f"weights: {self.fusion.source}" + (", untrained" if model.training.untrained else "")]
+        if model.weights.fusion != "attention":
+            idle = [f"--{name}" for name in ("query", "heads", "residual", "norm") if getattr(design, name) is not None]
+            return [*notes, f"{listed(idle)}: only attention has such settings"] if idle else notes
+        if saved and model.query != saved.query:
+            notes.append(f"--query {self.query.name} overrides the recorded query, {model.features[saved.query]}")
+        if saved and model.residual != saved.residual:
+            notes.append(f"--{'' if model.residual else 'no-'}residual overrides what the weights record")
+        if not model.attends:
             notes.append("with one feature, there is no attention")
-        elif sum(sizes.tokens[1:]) == 1:
+        elif self.sizes.has_one_key:
             notes.append("with one key token, attention is constant")
         return notes
 
-
-@dataclass(frozen=True, kw_only=True)
-class FusionPlan(Plan):
-    fusion: Fusion
-    base_weights: Weights
-    query: int
-    sizes: Sizes
-
-    @cached_property
-    def weights(self) -> Weights:
-        """With every setting as this job uses it."""
-        names = tuple(feature.name for feature in self.features)
-        return replace(self.base_weights, features=names, query=self.query, residual=self.sizes.residual)
-
     def schedule(self, backend: Backend) -> Schedule:
-        strategy, prepared = cheapest(self.sizes)[0], self.fusion.prepared
-        key = (backend, self.query, strategy, self.arithmetic)
-        if key not in prepared:
-            with backend.lane() as ops:
-                prepared[key] = prepare(self.weights, self.query, strategy, ops, self.arithmetic)
-        tiling = choose_tiling(self.sizes, strategy, backend.budget, self.fusion.attention or self.fusion.heat_map)
-        return FusionBlocks(self, self.weights, self.sizes, prepared[key], tiling, self.fusion.heat_map).schedule()
+        model, fusion = self.model, self.fusion
+
+        def on_backend(key: Hashable, make_layers: Callable[[LayerMaker], T]) -> T:
+            def make() -> T:
+                with backend.lane() as ops:
+                    return make_layers(LayerMaker(ops, self.arithmetic))
+
+            return fusion.prepared((backend, self.arithmetic, model.weights, key), make)
+
+        if not model.attends:
+            layers = on_backend(None, lambda make: token_layers(model, make))
+            return TokenBlocks(self, model, self.targets, layers, backend.budget).schedule()
+        strategy = cheapest(self.sizes)
+        compiled = compiling_pays(self.sizes, strategy, backend, self.arithmetic, fusion.jobs)
+        attention_layers = on_backend((model.query, strategy), lambda make: prepare(model, strategy, make))
+        return AttentionBlocks(
+            self, model, self.targets, attention_layers, strategy, self.sizes, backend.budget, compiled, fusion.heat_map
+        ).schedule()

@@ -1,45 +1,60 @@
-"""How a fusion is cut to fit a backend's budget. Sizes count elements."""
+"""How an attention fusion is cut to fit a backend's budget, and which kernel runs it. Sizes count elements."""
 
+import threading
+from contextlib import suppress
 from typing import NamedTuple
 
-from fusecli.backends.base import Budget
-from fusecli.base.cores import usable_cores
-from fusecli.base.slicing import cut, extent
+from fusecli.backends.base import Backend, Budget
+from fusecli.base.dtypes import F32, DType
 from fusecli.fusion.shortcuts.strategy import Sizes, Strategy, head_width
 
 # With fewer tokens than this at a time, a matrix product spends its time fetching the weights.
-_FEWEST_TOKENS = 128
-# A row's keys are encoded again for each span of its queries, so spans are shortened for idle cores only this far.
-_SHORTEST_SHARED_SPAN = 512
+FEWEST_TOKENS = 128
+COMPILING_PAYS_AT_FLOPS = 4e9
+_FEWEST_COMPILED_PAIRS = 32  # of a head's queries and keys in a row; fewer leave the vector lanes empty
 
 
 class Tiling(NamedTuple):
-    rows: int
-    query_spans: list[slice]
-    key_spans: list[slice]  # of all key features' tokens in a row
-    keeps_keys: bool  # else they are read and encoded again for each pass over them
-    scores: int
+    per_query: int  # what a token takes up in a block
+    per_key: int
+    query_span: int  # the most tokens of one row that are held at once
+    key_span: int
+    kept_keys: int  # the most keys of one row that are encoded once for all its spans of queries
     held: int
 
 
-def choose_tiling(sizes: Sizes, strategy: Strategy, budget: Budget, with_weights: bool) -> Tiling:
-    queries, keys, width = sizes.tokens[0], sum(sizes.tokens[1:]), head_width(strategy, sizes)
-    fewest = min(_FEWEST_TOKENS, budget.keys)
+def choose_tiling(sizes: Sizes, strategy: Strategy, budget: Budget, weights_per_query: int) -> Tiling:
+    width = head_width(strategy, sizes)
+    encoded_key = width if strategy.absorb else 2 * sizes.hidden
+    per_key = max(sizes.widths[1:]) + sizes.hidden + encoded_key
+    per_query = sizes.widths[0] + sizes.hidden + 2 * sizes.heads * width + 2 * min(weights_per_query, 2 * budget.tokens)
+    fewest = min(FEWEST_TOKENS, budget.tokens)
+    query_span = min(budget.tokens, max(fewest, budget.block // per_query))
+    key_span = min(2 * budget.tokens, max(fewest, budget.block // per_key))
+    kept_keys, keys = 4 * budget.block // encoded_key, sum(sizes.tokens[1:])
+    in_flight = max(budget.block, query_span * per_query + key_span * per_key)
+    held = 3 * in_flight // 2 + budget.scores + (keys * encoded_key if key_span < keys <= kept_keys else 0)
+    return Tiling(per_query, per_key, query_span, key_span, kept_keys, held)
 
-    memory_width = width if strategy.absorb else 2 * sizes.hidden
-    per_key = max(sizes.widths[1:], default=0) + sizes.hidden + memory_width
-    key_spans = cut(keys, min(budget.keys, max(fewest, budget.block // per_key)))
-    key_span = extent(key_spans[-1]) if keys else 0
 
-    per_query = sizes.widths[0] + sizes.hidden + 2 * sizes.heads * width + (2 * key_span if with_weights else 0)
-    query_span = min(queries, max(fewest, 2 * budget.block // per_query))
-    if cores_per_row := usable_cores() // max(1, sizes.rows):
-        query_span = min(query_span, max(_SHORTEST_SHARED_SPAN, -(-queries // cores_per_row)))
+def compiling_pays(sizes: Sizes, strategy: Strategy, backend: Backend, arithmetic: DType, jobs: int) -> bool:
+    """If so, the kernel is compiled in the background from now on."""
+    width, pairs = head_width(strategy, sizes), sizes.tokens[0] * sum(sizes.tokens[1:])
+    flops = 4 * sizes.heads * width * pairs * sizes.rows * jobs
+    is_possible = backend.name == "numpy" and arithmetic == F32 and not strategy.one_key
+    if not is_possible or flops < COMPILING_PAYS_AT_FLOPS or pairs < _FEWEST_COMPILED_PAIRS:
+        return False
+    if (shape := (sizes.heads, width, strategy.absorb)) not in _started:
+        _started.add(shape)
+        threading.Thread(target=_compile, args=shape, daemon=True).start()
+    return True
 
-    per_row = query_span * per_query + key_span * per_key
-    rows = max(1, budget.block // per_row, fewest // max(query_span, key_span))
-    all_keys = rows * keys * memory_width
-    keeps_keys = len(key_spans) <= 1 or all_keys <= 2 * budget.block
-    scores = min(budget.scores, rows * sizes.heads * query_span * key_span)
-    held = 3 * rows * per_row // 2 + scores + all_keys * keeps_keys
-    return Tiling(rows, cut(queries, query_span), key_spans, keeps_keys, budget.scores, held)
+
+_started: set[tuple[int, int, bool]] = set()
+
+
+def _compile(heads: int, width: int, shared: bool) -> None:
+    with suppress(ImportError, OSError):  # the blocks will meet the same, and do without
+        from fusecli.backends.compiled.attention import prepare
+
+        prepare(heads, width, shared)

@@ -1,58 +1,88 @@
-"""Fusion weights under VersatIL's names, with the settings that a state dict lacks."""
+"""Fusion weights under VersatIL's names: the tensors that each fusion has, and new ones."""
 
-import hashlib
 import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from fusecli.base.text import counted
-
+Shapes = dict[str, tuple[int, ...]]
 HEAD_NAMES = ("head.weight", "head.bias")
-HEAD_OUTPUTS = {"classification": "logits", "regression": "prediction"}
 DEFAULT_HEADS = 8
 
 
-@dataclass(frozen=True, eq=False)
+def projection_shapes(widths: Sequence[int], hidden: int, norm: bool = False) -> Shapes:
+    shapes: Shapes = {}
+    for i, width in enumerate(widths):
+        shapes |= {f"projections.{i}.weight": (hidden, width), f"projections.{i}.bias": (hidden,)}
+        if norm:
+            shapes |= {f"norms.{i}.weight": (hidden,), f"norms.{i}.bias": (hidden,)}
+    return shapes
+
+
+def _attention_shapes(widths: Sequence[int], hidden: int, present: Shapes) -> Shapes:
+    shapes = projection_shapes(widths, hidden, any(name.startswith("norms.") for name in present))
+    shapes |= {"attention.in_proj_weight": (3 * hidden, hidden), "attention.in_proj_bias": (3 * hidden,)}
+    shapes |= {"attention.out_proj.weight": (hidden, hidden), "attention.out_proj.bias": (hidden,)}
+    if any(name.startswith("post_norm.") for name in present):
+        shapes |= {"post_norm.weight": (hidden,), "post_norm.bias": (hidden,)}
+    return shapes
+
+
+def _concat_shapes(widths: Sequence[int], hidden: int, _present: Shapes) -> Shapes:
+    return projection_shapes(widths, hidden)
+
+
+def _mlp_shapes(widths: Sequence[int], hidden: int, present: Shapes) -> Shapes:
+    shapes, inputs = projection_shapes(widths, hidden), hidden * len(widths)
+    for layer in mlp_layers(present) or ["mlp.layers.0"]:
+        outputs = max((*present.get(f"{layer}.weight", ())[:1], 0)) or hidden
+        shapes |= {f"{layer}.weight": (outputs, inputs), f"{layer}.bias": (outputs,)}
+        inputs = outputs
+    return shapes
+
+
+def mlp_layers(names: Collection[str]) -> list[str]:
+    """Their numbers skip those of the activations and dropouts between them."""
+    numbers = {int(match[1]) for name in names if (match := re.fullmatch(r"mlp\.layers\.(\d{1,9})\.\w+", name))}
+    return [f"mlp.layers.{number}" for number in sorted(numbers)]
+
+
+class Kind(NamedTuple):
+    shapes: Callable[[Sequence[int], int, Shapes], Shapes]  # from the widths, and what a checkpoint holds
+    marks: tuple[str, ...]  # how the names begin that show this kind
+
+
+FUSIONS = {
+    "attention": Kind(_attention_shapes, ("attention.", "norms.", "post_norm.")),
+    "mlp": Kind(_mlp_shapes, ("mlp.layers.",)),
+    "concat": Kind(_concat_shapes, ("projections.",)),
+}
+
+
+def fusion_shown_by(names: Collection[str]) -> str:
+    return next((kind for kind, (_, marks) in FUSIONS.items() if any(n.startswith(marks) for n in names)), "attention")
+
+
 class Weights:
-    tensors: Mapping[str, np.ndarray]
-    heads: int | None = None
-    features: tuple[str, ...] | None = None
-    query: int | None = None  # a position, so that it holds when tensors are renamed
-    residual: bool = True
-    untrained: bool = False
-    task: str | None = None  # of the head, if there is one
-    scalar_head: bool = False  # it was trained on targets of shape (batch,), so its prediction is too
-    reading: list[dict[str, Any]] | None = None  # each feature's layout and masks in `fit`
-    dropout: float = 0.1
-    output_name: str = "fused"
+    def __init__(self, tensors: Mapping[str, np.ndarray]) -> None:
+        self.tensors, self.fusion = tensors, fusion_shown_by(tensors)
+        count = sum(name.startswith("projections.") for name in tensors) // 2
+        self.widths = tuple(tensors[f"projections.{i}.weight"].shape[1] for i in range(count))
+        self.hidden, self.norm = len(tensors["projections.0.weight"]), "norms.0.weight" in tensors
+        self.result_width = result_width({name: values.shape for name, values in tensors.items()})
 
-    @cached_property
-    def widths(self) -> tuple[int, ...]:
-        count = sum(name.startswith("projections.") for name in self.tensors) // 2
-        return tuple(self.tensors[f"projections.{i}.weight"].shape[1] for i in range(count))
-
-    @property
-    def hidden(self) -> int:
-        return len(self.tensors["projections.0.weight"])
-
-    @property
-    def norm(self) -> bool:
-        return "norms.0.weight" in self.tensors
-
-    @property
-    def description(self) -> str:
-        heads = [counted(self.heads, "head")] if self.heads else []
-        steps = [step if on else f"no {step}" for step, on in (("norm", self.norm), ("residual", self.residual))]
-        return ", ".join([f"hidden {self.hidden}", *heads, *steps])
+    def affine(self, layer: str) -> tuple[np.ndarray, np.ndarray]:
+        return self.tensors[f"{layer}.weight"], self.tensors[f"{layer}.bias"]
 
     @cached_property
     def digest(self) -> str:
         """Of the values alone, so the same weights have one digest in a checkpoint and once imported."""
+        import hashlib
+
         digest = hashlib.sha256()
         for name, values in sorted(self.tensors.items()):
             digest.update(json.dumps([name, values.shape, values.dtype.str]).encode())
@@ -60,41 +90,39 @@ class Weights:
         return f"sha256:{digest.hexdigest()}"
 
 
-def block_shapes(widths: Sequence[int], hidden: int, norm: bool) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {}
-    for i, width in enumerate(widths):
-        shapes |= {f"projections.{i}.weight": (hidden, width), f"projections.{i}.bias": (hidden,)}
-        if norm:
-            shapes |= {f"norms.{i}.weight": (hidden,), f"norms.{i}.bias": (hidden,)}
-    return shapes | {
-        "attention.in_proj_weight": (3 * hidden, hidden),
-        "attention.in_proj_bias": (3 * hidden,),
-        "attention.out_proj.weight": (hidden, hidden),
-        "attention.out_proj.bias": (hidden,),
-    }
+def result_width(shapes: Shapes) -> int:
+    if layers := mlp_layers(shapes):
+        return shapes[f"{layers[-1]}.weight"][0]
+    projections = [shape[0] for name, shape in shapes.items() if re.fullmatch(r"projections\.\d+\.weight", name)]
+    return projections[0] if "attention.in_proj_weight" in shapes else sum(projections)
 
 
 class NewWeights(NamedTuple):
     """How to make untrained weights, once the features' widths are known."""
 
     hidden: int
-    heads: int = DEFAULT_HEADS
+    fusion: str = "attention"
     norm: bool = True
     seed: int = 0
 
     def make(self, widths: Sequence[int]) -> Weights:
         """They follow the distributions that PyTorch's layers start from."""
-        hidden = self.hidden
-        bounds = {"attention.in_proj_weight": math.sqrt(6 / (4 * hidden)), "attention.out_proj.weight": hidden**-0.5}
-        for i, width in enumerate(widths):
-            bounds[f"projections.{i}.weight"] = bounds[f"projections.{i}.bias"] = width**-0.5
-        generator = np.random.Generator(np.random.PCG64(self.seed))
-        tensors = {}
-        for name, shape in block_shapes(widths, hidden, self.norm).items():
-            if name in bounds:
+        shapes = FUSIONS[self.fusion].shapes(widths, self.hidden, {"norms.": ()} if self.norm else {})
+        generator, tensors = np.random.Generator(np.random.PCG64(self.seed)), {}
+        for name, shape in shapes.items():
+            if bound := _bound(name, shapes):
                 tensors[name] = generator.random(shape, np.float32)
                 tensors[name] -= 0.5
-                tensors[name] *= 2 * bounds[name]
+                tensors[name] *= 2 * bound
             else:
                 tensors[name] = np.full(shape, name.endswith("weight"), np.float32)
-        return Weights(tensors, self.heads, query=0, untrained=True)
+        return Weights(tensors)
+
+
+def _bound(name: str, shapes: Shapes) -> float:
+    """Of a tensor's uniform distribution; 0 if it starts as zeros or ones."""
+    if name == "attention.in_proj_weight":
+        return math.sqrt(6 / sum(shapes[name]))
+    if name.startswith(("projections.", "mlp.")) or name == "attention.out_proj.weight":
+        return shapes[name.replace(".bias", ".weight")][1] ** -0.5
+    return 0

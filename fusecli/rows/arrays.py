@@ -1,28 +1,69 @@
-"""Taking a caller's masks, whatever kind of array they are."""
+"""Rows of arrays that are in memory, with a caller's masks, whatever kind of array those are."""
 
 from typing import Any
 
 import numpy as np
 
+from fusecli.backends.base import Array, Ops, Tokens
 from fusecli.base.errors import InputError, UsageError
 from fusecli.base.text import shape_text
-from fusecli.rows.padding import squeezed
+from fusecli.files.tensors import tensor_of
+from fusecli.rows.blocks import Rows, as_tokens
+from fusecli.rows.layouts import grid_reader
+from fusecli.rows.padding import NO_STRIDE, BoundMask, MaskKind, Stride, are_shares, squeezed
+from fusecli.rows.steps import EvenSteps, PerRow, Steps, as_array
 
 
-def to_host(values: Any, name: str, shape: tuple[int, ...], owner: str, hint: str = "") -> np.ndarray:
-    """`values` as a NumPy array, which must have `shape`."""
-    if not isinstance(values, np.ndarray) and hasattr(values, "detach"):
+def to_host(values: Any) -> np.ndarray:
+    if hasattr(values, "detach"):
         values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
-        values = values.numpy()
-    values = np.asarray(values)
-    values = values.reshape(squeezed(values.shape, shape))
-    if values.ndim != len(shape) or any(want not in (-1, have) for want, have in zip(shape, values.shape, strict=True)):
+        return (values.float() if values.is_floating_point() and values.itemsize < 4 else values).numpy()
+    return np.asarray(values)
+
+
+def mask_of_array(
+    values: Any, kind: MaskKind, name: str, shape: tuple[int, ...], owner: str, stride: Stride = NO_STRIDE
+) -> BoundMask:
+    """`shape` is the feature's without its last axis: (rows,), (rows, steps) or (samples, frames, steps)."""
+    host, wanted = to_host(values), shape[:1] if kind == "lengths" else shape
+    found = as_read = squeezed(host.shape, wanted)
+    if kind != "lengths" and len(found) == len(wanted) > 1:
+        as_read = (*found[:-1], int(stride.steps(found[-1])))
+    if as_read != wanted or host.dtype.kind not in "biuf":
         raise InputError(
-            f"{name} is {shape_text(values.shape)}, but {owner} needs {shape_text(shape).replace('-1', 'time')}",
-            hint or "A mask has its feature's shape without the last axis, and lengths have a number for each row.",
+            f"{name} is {shape_text(found)}, but {owner} needs {shape_text(wanted)}",
+            "A mask has its feature's shape without the last axis, and lengths have a number for each row. "
+            "Give a list with one for each scale, or a --mask-stride for scales made by x[:, ::N].",
         )
-    return values
+    tensor = tensor_of(host.reshape(found))
+    reader = grid_reader(tensor, ("B", "BT", "BFT")[len(found) - 1])
+    return BoundMask(name, kind, tensor, reader, stride, in_shares=kind == "lengths" and are_shares(host))
+
+
+def rows_of_array(values: Array, steps: Steps, offsets: np.ndarray | None, ops: Ops) -> Rows:
+    """`values` is (rows, steps, width); with `offsets` it is (all rows' steps, width)."""
+    return Rows(steps, values.shape[-1], lambda first, stop: _read(values, steps, first, stop, ops, offsets))
+
+
+def _read(values: Array, steps: Steps, first: PerRow, stop: PerRow, ops: Ops, offsets: np.ndarray | None) -> Tokens:
+    steps = steps.between(first, stop)
+    if offsets is not None:
+        is_whole = steps.total == len(values) and isinstance(steps.stored_rows, range)
+        return as_tokens(values if is_whole else ops.take(values, steps.indices(offsets[as_array(steps.stored_rows)])), steps)
+    if isinstance(steps, EvenSteps) and isinstance(steps.stored_rows, range) and steps.counts:
+        return Tokens(values if steps.counts == values.shape[1] else values[:, steps.first : steps.first + steps.counts])
+    indices = steps.indices(as_array(steps.stored_rows) * values.shape[1])
+    strides = values.stride() if hasattr(values, "stride") else values.strides
+    if strides[0] == strides[1] * values.shape[1]:  # else flattening would copy all of it
+        return as_tokens(ops.take(values.reshape(len(values) * values.shape[1], values.shape[2]), indices), steps)
+    return as_tokens(values[np.divmod(indices, values.shape[1])], steps)
+
+
+def padded(packed: Array, steps: Steps, length: int, ops: Ops) -> Array:
+    """(real steps, width) -> (rows, length, width), with zeros at padding."""
+    if steps.total < steps.rows * length:
+        packed = ops.spread(packed, steps.indices(np.arange(steps.rows) * length), steps.rows * length)
+    return packed.reshape(steps.rows, length, packed.shape[-1])
 
 
 def zeroes_empty_rows(empty_rows: str) -> bool:

@@ -1,74 +1,128 @@
-"""Tensors that a job copies through, or takes as its target."""
+"""Tensors with a value for each row, which a job copies through or takes as its target."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from fusecli.base.errors import InputError
-from fusecli.base.minifloats import decode
-from fusecli.base.slicing import Box, boxes
+from fusecli.base.dtypes import DType
+from fusecli.base.errors import Choice, InputError
+from fusecli.base.minifloats import decode, encode
+from fusecli.base.slicing import boxes
 from fusecli.base.text import shape_text
-from fusecli.files.writer import Writer
+from fusecli.files.tensors import RaggedTensor, Tensor
 from fusecli.rows.catalog import Catalog, Entry
-from fusecli.rows.view import by_rows
+from fusecli.rows.ids import as_texts
+from fusecli.rows.layouts import grid_reader
+from fusecli.rows.padding import in_order
+from fusecli.rows.steps import ABSENT, EvenSteps, RowIndices, as_array
 
 _PIECE_ELEMENTS = 1 << 19
 
 
-class Kept(NamedTuple):
+class Column(NamedTuple):
     name: str
-    copies: Sequence[Entry]  # one from each input that holds it
+    tensor: Tensor  # its first axis is the stored rows
+    rows: int  # of the job
+    order: np.ndarray | None = None  # for each of them, the stored one
+    is_optional: bool = False  # nobody asked for it, so a file that can't hold it does without
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.rows, *self.tensor.shape[1:])
+
+    def repeated(self, rows: np.ndarray) -> "Column":
+        return self._replace(rows=len(rows), order=as_array(in_order(rows, self.order)))
+
+    def texts(self) -> np.ndarray:
+        """As NumPy's bytes type. An absent row is empty."""
+        texts = as_texts(self.tensor, self.name)
+        if self.order is None:
+            return texts
+        return np.where(self.order == ABSENT, b"", texts[self.order] if len(texts) else b"")
+
+    def values(self) -> np.ndarray:
+        if self.dtype.kind == "text":
+            return self.texts()
+        pieces = [decode(piece, self.dtype).ravel() for piece in self.pieces()]
+        return np.concatenate(pieces or [np.empty(0, self.dtype.storage)]).reshape(self.shape)
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        """The stored bits of numbers, in row-major order. An absent row is NaN."""
+        row_elements = math.prod(self.shape[1:])
+        reader = grid_reader(self.tensor, "B" + "T" * (len(self.shape) - 1))
+        for rows, span in boxes((self.rows, row_elements), _PIECE_ELEMENTS):
+            stored: RowIndices = in_order(range(rows.start, rows.stop), self.order)
+            if isinstance(stored, range) or (present := stored != ABSENT).all():
+                yield reader.read(EvenSteps(stored, span.start, span.stop - span.start))
+                continue
+            if self.dtype.kind != "float" or self.dtype.bits < 16:
+                raise InputError(
+                    f"{self.name} has no value for row {rows.start + present.argmin()}, and its type can't show a gap",
+                    choices=[Choice(("--missing", "drop"), "such rows should be left out")],
+                )
+            piece = encode(np.full((len(stored), span.stop - span.start), np.nan), self.dtype)
+            found = reader.read(EvenSteps(stored[present], span.start, span.stop - span.start))
+            piece[present] = found.reshape(-1, piece.shape[1])
+            yield piece
 
 
-def choose_kept(catalog: Catalog, texts: Sequence[str], flag: str = "--keep") -> list[Kept]:
-    kept: dict[str, list[Entry]] = {}
+def named_entries(catalog: Catalog, texts: Sequence[str], flag: str) -> dict[str, list[Entry]]:
+    """The tensors that a flag names, each with a copy from every input that holds it."""
+    named: dict[str, list[Entry]] = {}
     for name in catalog.split(texts):
         found = catalog.named(name) or catalog.globbed(name)
         if not found:
             raise catalog.unknown(name, flag)
         for entry in found:
-            as_name = entry.name if name == entry.name else entry.own_name
-            if entry not in kept.setdefault(as_name, []):
-                kept[as_name].append(entry)
-    return [Kept(name, copies) for name, copies in kept.items()]
+            copies = named.setdefault(entry.name if name == entry.name else entry.own_name, [])
+            if entry not in copies:
+                copies.append(entry)
+    return named
 
 
-def check_kept(kept: Sequence[Kept], rows: int, flag: str = "--keep") -> None:
-    for name, copies in kept:
-        for entry in copies:
-            dtype, shape = entry.tensor.dtype, entry.tensor.shape
-            if not dtype.storage:
-                raise InputError(f"{flag} can't read {name}, which is of type {dtype.name}", "Save it as numbers.")
-            if shape[:1] != (rows,):
-                raise InputError(
-                    f"{flag} needs a value for each of the {rows} rows, but {entry.name} is {shape_text(shape)}",
-                    "Name a tensor whose first axis is the batch.",
-                )
-            if shape != copies[0].tensor.shape:
-                raise InputError(f"{name} has another shape in {entry.name}", f"Keep one alone: {flag} {entry.name}.")
+def per_row(tensor: Tensor, name: str, flag: str, rows: int, is_one_sample: bool) -> Tensor:
+    """`tensor` with its input's `rows` as the first axis."""
+    if tensor.dtype.kind != "text" and not tensor.dtype.storage:
+        raise InputError(f"{flag} can't read {name}, which is of type {tensor.dtype.name}", "Save it as numbers or text.")
+    tensor = tensor.dense() if isinstance(tensor, RaggedTensor) else tensor
+    if tensor.shape[:1] == (rows,):
+        return tensor
+    if rows == 1 and (not tensor.shape or (is_one_sample and tensor.dtype.kind != "text")):
+        return tensor.reshape((1, *tensor.shape))
+    raise InputError(
+        f"{flag} needs a value for each of the {rows} rows, but {name} is {shape_text(tensor.shape)}",
+        "Name a tensor whose first axis is the batch.",
+    )
 
 
-def check_copies_agree(kept: Kept) -> None:
-    first, *others = kept.copies
-    for other in others:
-        for (box, stored), (_, also_stored) in zip(_pieces(first), _pieces(other), strict=True):
-            ours, theirs = decode(stored, first.tensor.dtype), decode(also_stored, other.tensor.dtype)
-            if (differs := (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))).any():
-                raise InputError(
-                    f"{first.name} and {other.name} differ in row {box[0].start + differs.any((1, 2)).argmax()}",
-                    "The inputs hold other rows, or the same rows in another order: bring them into one order.",
-                )
+def check_copies_agree(first: Column, other: Column, flag: str) -> None:
+    if first.shape != other.shape:
+        raise InputError(f"{first.name} has another shape than {other.name}", f"Name one alone: {flag} {first.name}.")
+    if "text" in (first.dtype.kind, other.dtype.kind) or first.order is not None or other.order is not None:
+        as_text = "text" in (first.dtype.kind, other.dtype.kind)
+        present = [np.ones(first.rows, bool) if one.order is None else one.order != ABSENT for one in (first, other)]
+        rows = np.flatnonzero(present[0] & present[1])
+        ours, theirs = (one.repeated(rows).texts() if as_text else one.repeated(rows).values() for one in (first, other))
+        differing = rows[_differ(ours, theirs).reshape(len(rows), math.prod(first.shape[1:])).any(1)][:1].tolist()
+    else:
+        differing, seen = [], 0
+        for ours, theirs in zip(first.pieces(), other.pieces(), strict=True):
+            if (differs := _differ(decode(ours, first.dtype), decode(theirs, other.dtype)).ravel()).any():
+                differing = [(seen + int(differs.argmax())) // math.prod(first.shape[1:])]
+                break
+            seen += ours.size
+    if differing:
+        raise InputError(
+            f"{first.name} and {other.name} differ in row {differing[0]}",
+            "If the inputs hold the same rows in another order, match them with --on; otherwise name one of the two.",
+        )
 
 
-def copy_kept(kept: Kept, writer: Writer) -> None:
-    check_copies_agree(kept)
-    view = by_rows(kept.copies[0].tensor)
-    for box, stored in _pieces(kept.copies[0]):
-        writer.write(kept.name, (view.rows, view.steps), box, stored)
-
-
-def _pieces(entry: Entry) -> Iterator[tuple[Box, np.ndarray]]:
-    view = by_rows(entry.tensor)
-    for rows, steps in boxes((view.rows, view.steps), _PIECE_ELEMENTS):
-        yield (rows, steps), view.read(rows, steps)
+def _differ(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    return (ours != theirs) & ((ours == ours) | (theirs == theirs))  # NaN agrees with NaN

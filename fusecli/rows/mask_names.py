@@ -3,16 +3,25 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
 
-from fusecli.rows.catalog import Catalog, Entry
+from fusecli.files.tensors import RAGGED
+from fusecli.rows.catalog import Entry
 from fusecli.rows.feature import Feature
-from fusecli.rows.options import Selection
 from fusecli.rows.padding import MaskKind
 
 AUTOMATIC: dict[str, MaskKind] = {"attention_mask": "mask", "lengths": "lengths"}
-_AUTOMATIC_ENDS = tuple(separator + name for name in AUTOMATIC for separator in "_.")
+AUTOMATIC_OFFSETS = ("offsets", "cu_seqlens")
+SEPARATORS = "_."  # between a feature's name and an automatic one
+_AUTOMATIC_ENDS = tuple(separator + name for name in AUTOMATIC for separator in SEPARATORS)
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _MASK_WORDS = {"mask", "masks", "pad", "padding"}
+_LENGTH_WORDS = {"len", "lens", "length", "lengths", "seqlen", "seqlens"}
+
+
+@lru_cache(maxsize=4096)
+def words_of(name: str) -> tuple[str, ...]:
+    return tuple(word.lower() for word in _WORDS.findall(name))
 
 
 def has_automatic_name(name: str) -> bool:
@@ -20,11 +29,15 @@ def has_automatic_name(name: str) -> bool:
 
 
 def has_mask_word(entry: Entry) -> bool:
-    return any(word.lower() in _MASK_WORDS for word in _WORDS.findall(entry.own_name))
+    return not _MASK_WORDS.isdisjoint(words_of(entry.own_name))
 
 
-def last_word(entry: Entry) -> str:
-    return "".join(_WORDS.findall(entry.own_name)[-1:]).lower()
+def has_length_word(entry: Entry) -> bool:
+    return not _LENGTH_WORDS.isdisjoint(words_of(entry.own_name))
+
+
+def ends_in_mask_word(entry: Entry) -> bool:
+    return not _MASK_WORDS.isdisjoint(words_of(entry.own_name)[-1:])
 
 
 def outline(shape: Iterable[int]) -> tuple[int, ...]:
@@ -39,28 +52,18 @@ class MaskShapes:
         self._by_step: dict[tuple[int, ...], list[Feature]] = defaultdict(list)
         self._finer: dict[tuple[int, ...], list[Feature]] = defaultdict(list)  # for each unit, or each pair of steps
         for feature in features:
-            for shape in {outline(feature.mask_shape), outline(feature.shape[:-1])}:
+            as_list_column = (feature.reader.rows, RAGGED) if feature.has_steps else feature.mask_shape
+            flattened = feature.mask_shape if feature.packing else (feature.reader.rows, *feature.shape[-2:-1])
+            for shape in set(map(outline, (feature.mask_shape, as_list_column, flattened[: 1 + feature.has_steps]))):
                 self._by_step[shape].append(feature)
-            if len(feature.shape) > 2 and last_word(feature.entry) not in _MASK_WORDS:
+            if feature.has_steps and not ends_in_mask_word(feature.entry):
                 for shape in {outline(feature.entry.tensor.shape), outline((*feature.shape[:-1], feature.shape[-2]))}:
                     self._finer[shape].append(feature)
 
     def fitting(self, entry: Entry) -> list[Feature]:
         """The finer shapes are also those of features, so they count only for a name that ends like a mask's."""
         shape = outline(entry.tensor.shape)
-        found = self._by_step.get(shape) or (last_word(entry) in _MASK_WORDS and self._finer.get(shape)) or []
+        found = self._by_step.get(shape, [])
+        if not found and ends_in_mask_word(entry):
+            found = self._finer.get(shape, [])
         return [feature for feature in found if feature.entry is not entry]
-
-
-def named_masks(catalog: Catalog, selection: Selection) -> list[tuple[Entry | None, Entry, MaskKind]]:
-    """Each mask flag's feature (None for a shared mask), tensor and meaning."""
-    found: list[tuple[Entry | None, Entry, MaskKind]] = []
-    for kind, text in selection.masks:
-        if catalog.named(text) or "=" not in text:
-            found.append((None, catalog.one(text, f"--{kind}"), kind))
-            continue
-        splits = [(text[: sign.start()], text[sign.end() :]) for sign in re.finditer("=", text)]
-        feature, name = next((split for split in splits if catalog.named(split[0])), splits[0])
-        target = catalog.one(feature, f"--{kind}")
-        found.append((target, catalog.beside(target.origin, name) or catalog.one(name, f"--{kind}"), kind))
-    return found

@@ -1,184 +1,197 @@
-"""Deciding which masks apply to which features."""
+"""Deciding which masks apply to which features.
+
+A feature takes the masks that flags give it by name, or else those that flags give without a name. Beside them it
+takes its automatic ones: those with its name in front, or else the plain `attention_mask` and `lengths`.
+"""
 
 from collections.abc import Sequence
 
-from fusecli.base.errors import InputError
-from fusecli.base.text import listed, shape_text
-from fusecli.rows.catalog import Catalog, Entry
-from fusecli.rows.feature import BoundMask, Feature, lay_out
-from fusecli.rows.mask_names import AUTOMATIC, named_masks
-from fusecli.rows.options import Selection
-from fusecli.rows.padding import MaskKind, check_one_clock, squeezed
-from fusecli.rows.selection import per_feature
-from fusecli.rows.unknown_masks import refuse_unknown_masks
+from fusecli.base.errors import Choice, InputError
+from fusecli.base.text import listed
+from fusecli.rows.binding import bind, misfit_error
+from fusecli.rows.catalog import Catalog, Entry, PerFeature
+from fusecli.rows.feature import Feature
+from fusecli.rows.ids import Alignment
+from fusecli.rows.layouts import axes_of, lengths_on
+from fusecli.rows.mask_flags import MaskFlag
+from fusecli.rows.mask_names import AUTOMATIC, SEPARATORS
+from fusecli.rows.padding import NO_STRIDE, BoundMask, MaskKind, Stride, as_stored, check_shared_time_axis
 
 
-def attach_masks(features: list[Feature], catalog: Catalog, selection: Selection, one_clock: bool) -> list[Feature]:
-    """With `one_clock` (scales of one sequence) a shared mask is for every feature; without, for exactly one."""
-    if selection.no_mask or (len(catalog.entries) == len(features) and not selection.masks and not selection.strides):
-        return features
-    choice = _Choice(features, catalog, selection, one_clock)
-    choice.add_named()
-    settled = {name for name, masks in choice.masks.items() if masks}
-    choice.add_automatic()
-    masked = [feature._replace(masks=tuple(choice.masks[feature.name])) for feature in features]
-    refuse_unknown_masks(catalog, masked, settled, choice.accounted_for)
-    choice.refuse_idle_strides()
-    return masked
+class MaskAssigner:
+    """With `shared_time_axis` (scales of one sequence) a shared mask is for every feature; without, for exactly one."""
 
-
-class _Choice:
-    """Each stage covers only features that no earlier one has: named before automatic, own before shared."""
-
-    def __init__(self, features: list[Feature], catalog: Catalog, selection: Selection, one_clock: bool) -> None:
-        self.masks: dict[str, list[BoundMask]] = {feature.name: [] for feature in features}
-        self._features, self._catalog, self._selection, self._one_clock = features, catalog, selection, one_clock
-        self._strides = per_feature(selection.strides, catalog, "--mask-stride")
-        self._named = named_masks(catalog, selection)
-        self.accounted_for = {entry for _, entry, _ in self._named} | {feature.entry for feature in features}
-
-    def uncovered(self) -> list[Feature]:
-        return [feature for feature in self._features if not self.masks[feature.name]]
+    def __init__(
+        self,
+        features: Sequence[Feature],
+        catalog: Catalog,
+        flags: Sequence[MaskFlag],
+        strides: PerFeature[Stride],
+        alignment: Alignment,
+        shared_time_axis: bool,
+    ) -> None:
+        self._features, self._catalog, self._strides, self._alignment = features, catalog, strides, alignment
+        self._flags, self._shared_time_axis = [flag for flag in flags if flag.kind != "offsets"], shared_time_axis
+        self._packers = {feature.packing.entry for feature in features if feature.packing}
+        self.accounted_for = {flag.mask for flag in flags if flag.mask} | self._packers
+        self.accounted_for |= {feature.entry.whole for feature in features}
+        self.settled: set[Feature] = set()  # those whose padding a flag has described
 
     def add_named(self) -> None:
-        by_entry = {feature.entry: feature for feature in self._features}
-        for target, entry, kind in self._named:
-            if target and target not in by_entry:
+        for flag in (flag for flag in self._flags if flag.feature):
+            owners = [feature for feature in self._features if flag.is_for(feature.entry)]
+            if not owners and sum(other.mask is flag.mask and other.kind == flag.kind for other in self._flags) == 1:
                 raise InputError(
-                    f"--{kind} is given for {target.name}, but the features are {listed(self.masks)}",
+                    f"--{flag.kind} is given for {flag.feature and flag.feature.name}, "
+                    f"but the features are {listed(feature.name for feature in self._features)}",
                     "Name one of those, or choose it with --features.",
                 )
-            if target:
-                self._add(by_entry[target], entry, kind)
-        uncovered = self.uncovered()
-        for target, entry, kind in self._named:
-            if not target:
-                self._share(entry, kind, uncovered, self._features)
+            for feature in owners:
+                self._add_flag(feature, flag)
+        others = [feature for feature in self._features if feature not in self.settled]
+        for flag in (flag for flag in self._flags if not flag.feature and flag.mask not in self._packers):
+            takers = self._takers(flag.mask, flag.kind, others, self._features, others) if flag.mask else others
+            for feature in takers:
+                self._add_flag(feature, flag)
+
+    def _add_flag(self, feature: Feature, flag: MaskFlag) -> None:
+        self.settled.add(feature)
+        if flag.mask:
+            self._add(feature, flag.mask, flag.kind, flag.pad_value)
+        elif flag.kind == "pad-value":
+            value, entry = as_stored(flag.pad_value, feature.reader.dtype), feature.entry
+            own = BoundMask(entry.whole.name, flag.kind, entry.tensor, feature.reader, pad_value=value)
+            feature.masks.append(own._replace(order=feature.order))
+        else:
+            feature.is_unpadded = True
 
     def add_automatic(self) -> None:
-        uncovered = {feature.name for feature in self.uncovered()}
-        for feature in self._features:
+        remaining = [feature for feature in self._features if not feature.is_unpadded and not self._add_own(feature)]
+        for origin in dict.fromkeys(feature.entry.origin for feature in self._features):
+            family = [feature for feature in self._features if feature.entry.origin == origin and not feature.is_unpadded]
             for name, kind in AUTOMATIC.items():
-                for separator in "_.":
-                    if entry := self._automatic(feature.entry.origin, feature.entry.own_name + separator + name):
-                        self.accounted_for.add(entry)
-                        if feature.name in uncovered:
-                            self._add(feature, entry, kind)
-        remaining = self.uncovered()
-        for origin in {feature.entry.origin for feature in self._features}:
-            family = [feature for feature in self._features if feature.entry.origin == origin]
-            for name, kind in AUTOMATIC.items():
-                if entry := self._automatic(origin, name):
-                    self._share_automatic(entry, kind, [f for f in remaining if f.entry.origin == origin], family)
+                if (entry := self._automatic(origin, name)) and entry not in self._packers:
+                    self._add_shared(entry, kind, [f for f in remaining if f.entry.origin == origin], family)
+
+    def _add_own(self, feature: Feature) -> bool:
+        """Whether it has automatic masks with its name in front."""
+        has_own = False
+        for name, kind in AUTOMATIC.items():
+            for separator in SEPARATORS:
+                if entry := self._automatic(feature.entry.origin, feature.entry.whole.own_name + separator + name):
+                    has_own = True
+                    if not self._named_as(entry) and (feature not in self.settled or self._bind(feature, entry, kind)):
+                        self._add(feature, entry, kind)
+        return has_own
 
     def _automatic(self, origin: int, name: str) -> Entry | None:
         entry = self._catalog.beside(origin, name)
-        return entry if entry and self._catalog.may_be_mask(entry) else None
-
-    def _share_automatic(self, entry: Entry, kind: MaskKind, uncovered: list[Feature], family: list[Feature]) -> None:
+        if not entry or not self._catalog.may_be_mask(entry):
+            return None
         self.accounted_for.add(entry)
-        fitting = [feature for feature in uncovered if self._bind(feature, entry, kind)]
-        meanings = {meaning for _, named, meaning in self._named if named == entry}
-        if meanings:  # a flag has said whose it is; other scales of the same shape share it, with the same meaning
-            for feature in fitting if self._one_clock else []:
-                self._add(feature, entry, min(meanings))
-        elif fitting or any(len(feature.shape) > 2 for feature in uncovered):  # pooled features have no steps to mask
-            others = self._passed_over(family) if self._one_clock and kind == "lengths" else []
-            self._share(entry, kind, uncovered, [*family, *others])
+        return entry
 
-    def _passed_over(self, family: list[Feature]) -> list[Feature]:
-        """The input's other scales, whose steps its lengths may be counting."""
-        like = family[0]
-        others = (e for e in self._catalog.entries if e.origin == like.entry.origin and e not in self.accounted_for)
-        scales = (
-            lay_out(e, like.layout) for e in others if e.tensor.dtype.kind == "float" and len(e.tensor.shape) == 3
-        )
-        return [scale for scale in scales if scale.shape[0] == like.shape[0]]
+    def _named_as(self, entry: Entry) -> list[MaskKind]:
+        return [flag.kind for flag in self._flags if flag.mask is entry]
 
-    def _share(self, entry: Entry, kind: MaskKind, uncovered: list[Feature], family: list[Feature]) -> None:
-        if self._one_clock:
-            for feature in uncovered:
-                self._add(feature, entry, kind)
+    def _add_shared(self, entry: Entry, kind: MaskKind, open_to_it: list[Feature], family: list[Feature]) -> None:
+        meanings = self._named_as(entry)
+        kind = min(meanings, default=kind)
+        if not open_to_it or (meanings and not self._shared_time_axis):
+            return  # a flag has said whose it is
+        fitting = [feature for feature in open_to_it if self._bind(feature, entry, kind)]
+        # Pooled features have no steps to mask, and a flag has described the padding of the settled ones.
+        in_need = [feature for feature in open_to_it if feature.has_steps and feature not in self.settled]
+        if meanings:
+            takers = fitting
+        elif fitting or in_need:
+            takers = self._takers(entry, kind, open_to_it, family, in_need)
+        else:
+            takers = []
+        for feature in takers:
+            self._add(feature, entry, kind)
+
+    def _takers(
+        self, entry: Entry, kind: MaskKind, open_to_it: list[Feature], family: Sequence[Feature], in_need: list[Feature]
+    ) -> list[Feature]:
+        """Which features a mask without a feature's name is for."""
+        if self._shared_time_axis:
+            has_steps = any(feature.has_steps for feature in open_to_it)
+            needy = {feature for feature in in_need if feature.has_steps or not has_steps}
+            takers = [f for f in open_to_it if f in needy or (f.has_steps == has_steps and self._bind(f, entry, kind))]
             if kind == "lengths":
-                # The longest scale sets the clock that lengths count by, even if it has a mask of its own.
-                timed = [*uncovered, max(family, key=lambda feature: feature.view.steps)] if uncovered else []
-                check_one_clock(entry.name, {f.name: (f.view.steps, self._stride(f)) for f in timed})
-            return
+                self._check_lengths(entry, [feature for feature in takers if feature in needy], family)
+            return takers
         fitting = [feature for feature in family if self._bind(feature, entry, kind)]
         if not fitting:
-            raise _misfit(entry, kind, uncovered or family)
-        if not (open_to_it := [feature for feature in fitting if feature in uncovered]):
+            raise misfit_error(entry, kind, in_need or open_to_it or family)
+        takers = [feature for feature in fitting if feature in open_to_it]
+        if takers and len({feature.entry.whole for feature in fitting}) > 1:
+            raise _whose_error(entry, kind, fitting, takers)
+        return takers
+
+    def _check_lengths(self, entry: Entry, takers: Sequence[Feature], family: Sequence[Feature]) -> None:
+        """The longest scale sets the time that lengths count in, even if it has its own mask or isn't chosen."""
+        scales = {f.entry.whole.name: (f.reader.steps, self._stride(f.entry)) for f in takers if f.reader.steps}
+        if not scales or (mask := self._bind(takers[0], entry, "lengths")) is None or mask.in_shares:
             return
-        if len(fitting) > 1:
-            raise InputError(
-                f"{entry.name} could be for any of {listed(feature.name for feature in fitting)}",
-                f"Say which, as in --{kind} {open_to_it[0].name}={entry.name} (repeatable), or use --no-mask.",
-            )
-        self._add(fitting[0], entry, kind)
+        others = {feature.entry.whole: feature.reader.steps for feature in family if feature.reader.steps}
+        if not self._named_as(entry):
+            others |= self._passed_over(takers[0])
+        longest = max(others, key=others.__getitem__)
+        check_shared_time_axis(entry.name, scales | {longest.name: (others[longest], self._stride(longest))})
 
-    def _stride(self, feature: Feature) -> int:
-        return self._strides(feature.entry) or 1
+    def _passed_over(self, like: Feature) -> dict[Entry, int]:
+        """The steps of the input's other scales."""
+        found = {}
+        for entry in self._catalog.entries:
+            shape, is_other = entry.tensor.shape, entry.origin == like.entry.origin and entry not in self.accounted_for
+            is_scale = is_other and entry.tensor.dtype.kind == "float" and len(shape) == 3
+            if is_scale and (axes := axes_of(like.layout, shape)) and lengths_on("B", axes, shape) == (like.reader.rows,):
+                found[entry] = max(lengths_on("T", axes, shape), default=0)
+        return found
 
-    def _add(self, feature: Feature, entry: Entry, kind: MaskKind) -> None:
-        if not (mask := self._bind(feature, entry, kind)):
-            raise _misfit(entry, kind, [feature])
-        self.masks[feature.name].append(mask)
+    def _stride(self, entry: Entry) -> Stride:
+        return self._strides.of(entry) or NO_STRIDE
 
     def _bind(self, feature: Feature, entry: Entry, kind: MaskKind) -> BoundMask | None:
-        """`entry` as a mask of `feature`, if its shape fits."""
-        if entry.tensor.dtype.kind not in ("float", "integer"):
-            raise InputError(
-                f"{entry.name} is of type {entry.tensor.dtype.name}, which can't be read as padding",
-                "Save it as a tensor of numbers, or use --no-mask.",
-            )
-        return (_bind_lengths if kind == "lengths" else _bind_mask)(feature, entry, kind, self._stride(feature))
+        is_elsewhere = entry.origin != feature.entry.origin and bool(self._alignment.orders)
+        rows = self._alignment.stored_rows.get(entry.origin) if is_elsewhere else None
+        mask = bind(feature, entry, kind, self._stride(feature.entry), rows)
+        return mask and mask._replace(order=self._alignment.order_of(entry.origin, feature.frames))
+
+    def _add(self, feature: Feature, entry: Entry, kind: MaskKind, pad_value: float = 0) -> None:
+        is_packing = feature.packing and feature.packing.entry is entry
+        if is_packing or any(mask.tensor is entry.tensor and kind != "pad-value" for mask in feature.masks):
+            return
+        if not (mask := self._bind(feature, entry, kind)):
+            raise misfit_error(entry, kind, [feature])
+        feature.masks.append(mask._replace(pad_value=pad_value))
 
     def refuse_idle_strides(self) -> None:
-        for target, stride in self._selection.strides:
-            names = [self._catalog.one(target, "--mask-stride").name] if target else list(self.masks)
-            if not any(self.masks.get(name) for name in names):
+        strided = [feature for feature in self._features if feature.masks or feature.packing]
+        used = {self._stride(feature.entry) for feature in strided}
+        for stride in {self._strides.shared, *self._strides.own.values()} - {None}:
+            if stride not in used and not (strided and stride == self._strides.shared):
+                names = [entry.name for entry, own in self._strides.own.items() if own == stride]
                 raise InputError(
-                    f"--mask-stride {stride} is given for {listed(names)}, but no mask applies there",
+                    f"--mask-stride {stride} is given for {listed(names or [f.name for f in self._features])}, "
+                    "but no mask applies there",
                     "Name one with --mask or --lengths, or drop the flag.",
                 )
 
 
-def _bind_lengths(feature: Feature, entry: Entry, kind: MaskKind, stride: int) -> BoundMask | None:
-    if len(feature.shape) < 3 or squeezed(entry.tensor.shape, feature.lengths_shape) != feature.lengths_shape:
-        return None
-    return BoundMask(entry, kind, feature.view._replace(tensor=entry.tensor, steps=1, units=1), stride)
-
-
-def _bind_mask(feature: Feature, entry: Entry, kind: MaskKind, stride: int) -> BoundMask | None:
-    view, wanted = feature.view._replace(tensor=entry.tensor, units=1), feature.mask_shape
-    if feature.layout.startswith("channels") and len(entry.tensor.shape) == 2:
-        wanted = feature.shape[:2]  # positions that are flattened already
-    shape = squeezed(entry.tensor.shape, wanted)
-    if stride > 1:
-        if not len(shape) == len(wanted) == len(feature.shape) - 1 > 1:  # a stride needs one axis of steps
-            return None
-        axis = 0 if feature.layout == "time-first" and not view.frames else len(shape) - 1
-        view = view._replace(steps=shape[axis])
-        shape = (*shape[:axis], -(-shape[axis] // stride), *shape[axis + 1 :])
-    return BoundMask(entry, kind, view, stride) if shape == wanted else None
-
-
-def _misfit(entry: Entry, kind: MaskKind, features: Sequence[Feature]) -> InputError:
-    needs = listed(
-        f"{feature.name} needs {shape_text(feature.lengths_shape if kind == 'lengths' else feature.mask_shape)}"
-        if len(feature.shape) > 2 or kind != "lengths"
-        else f"{feature.name} has no steps"
-        for feature in features
-    )
-    name, shape = features[0].name, entry.tensor.shape
-    hint = f"If it is for x and {name} is x[:, ::N], add --mask-stride {name}=N."
-    if kind != "lengths" and len(features[0].shape) > 2 and shape == features[0].lengths_shape:
-        hint = f"If it counts each row's steps, give it as --lengths {entry.name}."
-    elif kind == "lengths" and shape == features[0].mask_shape:
-        hint = f"If it marks each step, give it as --mask {entry.name} or --padding-mask {entry.name}."
-    elif len(shape) == 2 and shape[::-1] == features[0].mask_shape:
-        hint = "A mask is stored like its feature, and --layout covers both: save it with its axes swapped."
+def _whose_error(entry: Entry, kind: MaskKind, fitting: Sequence[Feature], takers: Sequence[Feature]) -> InputError:
+    names = list(dict.fromkeys(feature.entry.whole.name for feature in takers))
+    if kind == "pad-value":
+        choices = [Choice(("--mask", f"{name}=none"), f"{name} has no padding") for name in names]
+    else:
+        choices = [Choice((f"--{kind}", f"{name}={entry.name}"), f"it is for {name}") for name in names[:4]]
+        if len(names) > 1:
+            flags = [word for name in names for word in (f"--{kind}", f"{name}={entry.name}")]
+            choices.append(Choice(flags if len(names) <= 4 else (f"--{kind}", f"*={entry.name}"), "it is for each"))
     return InputError(
-        f"the {'lengths' if kind == 'lengths' else 'mask'} {entry.name} is {shape_text(shape)}, but {needs}",
-        f"{hint} Otherwise say whose it is with --{kind} FEATURE={entry.name}, or use --no-mask.",
+        f"{entry.name} could be for any of {listed(feature.name for feature in fitting)}",
+        "--no-mask leaves it unused.",
+        choices=choices,
     )

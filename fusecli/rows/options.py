@@ -1,29 +1,28 @@
-"""What the user asked for, as far as it is the same for every operation."""
+"""Which tensors the user asked for, and how they are to be read."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from fusecli.base.dtypes import DType
-from fusecli.rows.padding import MaskKind
+from fusecli.rows.padding import MaskKind, Stride
 
-LAYOUTS = ("batch-first", "time-first", "channels-first", "channels-last")
+if TYPE_CHECKING:
+    from fusecli.rows.table import Table
+
+BY_POSITION = "position"  # for --on
 
 
 class Selection(NamedTuple):
-    """Which tensors to read, and how. In the pairs, a feature of None stands for all."""
+    """In the pairs, a feature of None stands for all."""
 
     features: tuple[str, ...] = ()
+    layers: str = ""  # indices and slices, separated by commas
     keep: tuple[str, ...] = ()
     layouts: tuple[tuple[str | None, str], ...] = ()
+    row_per_tensor: bool = False
     masks: tuple[tuple[MaskKind, str], ...] = ()  # as typed: only the file can tell if a "=" is part of a name
-    strides: tuple[tuple[str | None, int], ...] = ()
+    strides: tuple[tuple[str | None, Stride], ...] = ()
     no_mask: bool = False
     zero_empty_rows: bool = False
-
-
-class OutputOptions(NamedTuple):
-    name: str | None = None
-    dtype: DType | None = None
-    allow_nonfinite: bool = False
-    force: bool = False
-    dry_run: bool = False
-    resume: bool = False
+    table: "Table | None" = None
+    on: tuple[str, ...] = ()
+    missing: Literal["error", "drop", "mask"] = "error"
+    allow_mixed: bool = False

@@ -1,116 +1,202 @@
-"""Which steps are real: what masks and lengths mean, and where each row's real steps lie."""
+"""What masks and lengths mean: from their values to the real steps of rows."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, reduce
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from fusecli.backends.base import Mask
-from fusecli.base.errors import InputError
+from fusecli.base.dtypes import BF16, F16, F32, DType
+from fusecli.base.errors import Choice, InputError, UsageError
+from fusecli.base.minifloats import decode, encode
+from fusecli.base.slicing import cut, indices_of, starts_of
 from fusecli.base.text import listed
+from fusecli.files.tensors import Tensor
+from fusecli.rows.readers import RowReader
+from fusecli.rows.steps import ABSENT, PerRow, RowIndices, Steps, as_array, leading_steps, marked_steps
 
-MaskKind = Literal["mask", "padding-mask", "lengths"]
+MaskKind = Literal["mask", "padding-mask", "lengths", "offsets", "pad-value"]
+MASK_TILE = 1 << 19  # mask elements read at once
+WIDEST_PLAIN_STRIDE = 99  # a wider one is a convolution's, whose window matters
+
+
+class Stride(NamedTuple):
+    """A feature's step i is made of the `window` samples from sample i * `every` on."""
+
+    every: int = 1
+    window: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.every}:{self.window}" if self.window > 1 or self.every > WIDEST_PLAIN_STRIDE else str(self.every)
+
+    def steps(self, samples: PerRow) -> PerRow:
+        steps = (samples - self.window) // self.every + 1
+        return max(0, steps) if isinstance(steps, int) else np.maximum(steps, 0)
+
+
+NO_STRIDE, WAV2VEC2 = Stride(), Stride(320, 400)
+
+
+def parse_stride(text: str) -> Stride:
+    numbers = re.fullmatch(r"([1-9][0-9]{0,5})(?::([1-9][0-9]{0,5}))?", text)
+    if not numbers:
+        raise UsageError(f"--mask-stride can't be '{text}'", "Give N, or N:W with a window W, from 1 to 999999.")
+    if int(numbers[1]) > WIDEST_PLAIN_STRIDE and not numbers[2]:
+        raise UsageError(
+            f"--mask-stride {text} is so wide that a convolution's window would change the number of steps",
+            f"State it as N:W: '{WAV2VEC2}' for wav2vec2 and HuBERT, or '{text}:1' for every {text}th sample.",
+        )
+    return Stride(int(numbers[1]), int(numbers[2] or 1))
+
+
+def stride_choices(name: str | None, samples: int, steps: int) -> list[Choice]:
+    """The stride that makes `steps` of `samples`: wav2vec2's if that fits, and else the smallest."""
+    smallest = Stride(-(-samples // max(1, steps)))
+    for stride, condition in (
+        (WAV2VEC2, "the steps are wav2vec2's or HuBERT's frames of those samples"),
+        (smallest, f"a step stands for {smallest.every} of those, as in x[:, ::{smallest.every}]"),
+    ):
+        if samples > steps > 0 and stride.steps(samples) == steps:
+            return [Choice(("--mask-stride", f"{name}={stride}" if name else str(stride)), condition, certain=True)]
+    return []
 
 
 def squeezed(shape: Sequence[int], wanted: Sequence[int]) -> tuple[int, ...]:
     """`shape` without axes of 1 that were added for broadcasting, as in (batch, 1, 1, time)."""
     axes = list(shape)
-    while len(axes) > len(wanted) and 1 in axes[1:]:
+    while len(axes) > len(wanted) and 1 in axes:
         del axes[len(axes) - 1 - axes[::-1].index(1)]
     return tuple(axes)
 
 
-def real_from_mask(values: np.ndarray, kind: MaskKind, name: str) -> Mask:
-    if values.dtype.kind == "f" and np.isnan(values).any():
-        raise InputError(f"the mask {name} holds NaN", "Make the mask again, from zeros and ones.")
-    if kind == "padding-mask":
-        return values == 0
-    if values.dtype.kind in "fi" and values.size and values.min() < 0:
-        raise InputError(
-            f"{name} holds {values.min():g}, so it is an additive mask, in which zero is real",
-            f"Give it as --padding-mask {name}.",
-        )
-    return values != 0
+def are_shares(lengths: np.ndarray) -> bool:
+    """SpeechBrain gives lengths as shares of the longest."""
+    return lengths.dtype.kind == "f" and bool((lengths <= 1).all())
 
 
-def real_from_lengths(
-    lengths: np.ndarray, name: str, total: int, steps: slice, stride: int = 1, first_row: int = 0
-) -> Mask:
-    """(rows,) -> (rows, steps), for a feature of `total` steps that took every `stride`th one."""
-    counts = lengths.astype("f8")
-    if (wrong := ~((counts >= 0) & (counts <= total * stride) & (counts == np.floor(counts)))).any():
-        row = int(wrong.argmax())
-        raise InputError(
-            f"{name} gives row {first_row + row} the length {lengths[row]}, "
-            f"not a whole number from 0 to {total * stride}",
-            "If the lengths count steps before striding, add --mask-stride N; if the time axis is first, "
-            "--layout time-first.",
-        )
-    return np.arange(steps.start, steps.stop) < np.ceil(counts / stride).astype("i8")[:, None]
+class BoundMask(NamedTuple):
+    """A tensor that says which steps of one feature are real."""
+
+    name: str
+    kind: MaskKind
+    tensor: Tensor
+    reader: RowReader
+    stride: Stride = NO_STRIDE
+    pad_value: float = 0
+    in_shares: bool = False
+    order: np.ndarray | None = None  # for each row of the job, the stored one
+
+    def read(self, rows: RowIndices, convert: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Something for every stored step of some of the job's rows, and each row's number of them."""
+        steps = self.reader.all_steps(in_order(rows, self.order))
+        span = steps.longest if steps.rows > 1 else MASK_TILE // self.reader.width
+        stored = (self.reader.read(steps.between(some.start, some.stop)) for some in cut(steps.longest, span))
+        parts = [convert(decode(bits, self.reader.dtype).reshape(-1, self.reader.width)) for bits in stored]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts or [convert(np.ones((0, 1)))]), steps.each_count
+
+    def real(self, rows: RowIndices, stored: Steps, owner: str) -> np.ndarray:
+        """Whether each of `stored`, which are all the stored steps of the feature `owner`, is real."""
+        return self.for_each_step(rows, stored, owner, self._is_real)
+
+    def for_each_step(
+        self, rows: RowIndices, stored: Steps, owner: str, convert: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        values, samples = self.read(rows, convert)
+        wanted, present = stored.each_count, as_array(stored.stored_rows) != ABSENT
+        if (wrong := (self.stride.steps(samples) != wanted) & present).any():
+            row = int(wrong.argmax())
+            raise InputError(
+                f"row {rows[row]} has {samples[row]} entries in {self.name}, and {wanted[row]} steps in {owner}",
+                "Otherwise save the two with the same lengths.",
+                choices=[
+                    *stride_choices(owner, int(samples[row]), int(wanted[row])),
+                    Choice(("--no-mask",), f"the padding was cut off {owner} already"),
+                ],
+            )
+        if self.stride == NO_STRIDE and len(values) == stored.total:
+            return values
+        firsts = indices_of(starts_of(samples), wanted, self.stride.every)
+        return values[firsts] & values[firsts + self.stride.window - 1]
+
+    def _is_real(self, values: np.ndarray) -> np.ndarray:
+        if self.kind == "pad-value":
+            is_padding = np.isnan(values) if np.isnan(self.pad_value) else values == self.pad_value
+            return ~is_padding.all(1)
+        if values.dtype.kind == "f" and np.isnan(values).any():
+            raise InputError(f"the mask {self.name} holds NaN", "Make the mask again, from zeros and ones.")
+        if self.kind == "padding-mask":
+            return values[:, 0] == 0
+        if values.dtype.kind in "fi" and values.size and values.min() < 0:
+            raise InputError(
+                f"{self.name} holds {values.min():g}, so it is an additive mask",
+                choices=[Choice(("--padding-mask", self.name), "zero is real, as in such masks", certain=True)],
+            )
+        return values[:, 0] != 0
+
+    def counts(self, rows: RowIndices, stored: Steps, owner: str) -> np.ndarray:
+        """For lengths: each row's number of real steps."""
+        found, present = self.read(rows, lambda values: values[:, 0].astype("f8"))
+        lengths, most = np.zeros(len(rows)), stored.each_count
+        lengths[present > 0] = found
+        lengths[as_array(stored.stored_rows) == ABSENT] = 0
+        if self.in_shares:
+            lengths = np.rint(lengths * most)
+        is_whole = (lengths >= 0) & (lengths < 2**62) & (lengths == np.floor(lengths))
+        counts = np.asarray((NO_STRIDE if self.in_shares else self.stride).steps((lengths * is_whole).astype("i8")))
+        if (wrong := ~is_whole | (counts > most)).any():
+            row = int(wrong.argmax())
+            raise InputError(
+                f"{self.name} gives row {rows[row]} the length {lengths[row]:.15g}, "
+                f"not a whole number from 0 to {most[row] * self.stride.every + self.stride.window - 1}",
+                "If the lengths count steps before striding, give their --mask-stride. Check --layout too.",
+                choices=stride_choices(owner, int(lengths.max()), int(most[row])) if is_whole.all() else (),
+            )
+        return counts
 
 
-def check_one_clock(name: str, scales: Mapping[str, tuple[int, int]]) -> None:
+def in_order(rows: RowIndices, order: np.ndarray | None) -> RowIndices:
+    """The stored rows behind some rows of a job."""
+    return rows if order is None else order[as_array(rows)]
+
+
+def real_steps(rows: RowIndices, stored: Steps, masks: Sequence[BoundMask], owner: str) -> Steps:
+    """Those of a feature's `stored` steps that are real in all its masks."""
+    steps = stored
+    if marks := [mask.real(rows, stored, owner) for mask in masks if mask.kind != "lengths"]:
+        real = marks[0] if len(marks) == 1 else np.logical_and.reduce(marks)
+        steps = marked_steps(stored.stored_rows, real, stored.each_count)
+    for counts in (mask.counts(rows, stored, owner) for mask in masks if mask.kind == "lengths"):
+        is_first = steps is stored
+        steps = leading_steps(stored.stored_rows, counts) if is_first else steps.between(0, steps.count_before(counts))
+    return steps
+
+
+def as_stored(value: float, dtype: DType) -> float:
+    """`value` as a tensor of `dtype` would hold it."""
+    with np.errstate(over="ignore"):
+        return float(decode(encode(np.array([value]), dtype), dtype)[0]) if dtype in (F32, F16, BF16) else value
+
+
+def check_shared_time_axis(name: str, scales: Mapping[str, tuple[int, Stride]]) -> None:
     """Lengths that scales share must count the steps of all. `scales` has each one's steps and stride."""
     steps_by_stride = {stride: steps for steps, stride in scales.values()}
     uneven = any(steps_by_stride[stride] != steps for steps, stride in scales.values())
     # Strided scales must cover about the same time; encoders may gain or lose a step at the end.
-    spans = [((steps - 1) * stride, (steps + 1) * stride) for steps, stride in scales.values()]
+    spans = [((steps - 1) * every, (steps + 1) * every + window - 1) for steps, (every, window) in scales.values()]
     if uneven or (spans and max(least for least, _ in spans) >= min(most for _, most in spans)):
         described = listed(
-            f"{scale} has {steps} steps" + f" at stride {stride}" * (stride > 1)
+            f"{scale} has {steps} steps" + (f" at stride {stride}" if stride != NO_STRIDE else "")
             for scale, (steps, stride) in scales.items()
         )
+        longest = max(steps for steps, _ in scales.values())
+        unstrided = [(scale, steps) for scale, (steps, stride) in scales.items() if stride == NO_STRIDE]
         raise InputError(
             f"the lengths in {name} can't count the steps of every scale: {described}",
-            "For a scale made by x[:, ::N] add --mask-stride SCALE=N; or give --lengths SCALE=NAME, or --no-mask.",
+            "A scale made by x[:, ::N] needs its --mask-stride. Otherwise give each scale its own --lengths.",
+            choices=[choice for scale, steps in unstrided for choice in stride_choices(scale, longest, steps)][:1],
         )
 
 
 def empty_row_error(row: object, lack: str) -> InputError:
-    return InputError(
-        f"row {row} has no real {lack}", "Check the mask, or add --empty-rows zero to give such rows zeros."
-    )
-
-
-class Padding:
-    """The padding of a block of rows. The mask is read span by span, so a row may be of any length."""
-
-    def __init__(self, read: Callable[[slice], Mask], spans: Sequence[slice], skip: int = 0) -> None:
-        self._read, self._spans, self._skip = read, spans, skip
-        self._only_span = read(spans[0]) if len(spans) == 1 else None
-        count = reduce(np.add, (self._unskipped(span).sum(1) for span in spans))
-        self.count: np.ndarray = np.maximum(count - skip, 0) if skip else count
-        self.empty_row = None if self.count.all() else int(self.count.argmin())  # the first
-
-    @classmethod
-    def of(cls, real: Mask, skip: int = 0) -> "Padding":
-        return cls(lambda _: real, [slice(0, real.shape[1])], skip)
-
-    @cached_property
-    def first(self) -> np.ndarray:
-        """Each row's first real step; 0 if it has none."""
-        first, to_skip = np.zeros_like(self.count), np.full_like(self.count, self._skip)
-        for span in self._spans:
-            real = self._unskipped(span)
-            position = (real.cumsum(1) > to_skip[:, None] if self._skip else real).argmax(1)
-            left = to_skip - real.sum(1)
-            first, to_skip = np.where((to_skip >= 0) & (left < 0), span.start + position, first), left
-        return first
-
-    @cached_property
-    def last(self) -> np.ndarray:
-        last = np.zeros_like(self.count)
-        for span in self._spans:
-            real = self._unskipped(span)
-            last = np.where(real.any(1), span.stop - 1 - real[:, ::-1].argmax(1), last)
-        return last
-
-    def _unskipped(self, steps: slice) -> Mask:
-        return self._read(steps) if self._only_span is None else self._only_span[:, steps]
-
-    def real(self, steps: slice) -> Mask:
-        real = self._unskipped(steps)
-        if self._skip:
-            real = real & (np.arange(steps.start, steps.stop) >= self.first[:, None]) & (self.count > 0)[:, None]
-        return real
+    zeros = Choice(("--empty-rows", "zero"), "such rows should give zeros")
+    return InputError(f"row {row} has no real {lack}", "Otherwise check the mask.", choices=[zeros])

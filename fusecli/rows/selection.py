@@ -1,119 +1,274 @@
-"""Choosing a job's features."""
+"""Choosing a job's features, and what their axes mean."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from typing import TypeVar
+from typing import NamedTuple
 
 from fusecli.base import limits
-from fusecli.base.errors import InputError
-from fusecli.base.text import listed, shape_text
-from fusecli.rows.catalog import Catalog, Entry
-from fusecli.rows.feature import Feature, lay_out
-from fusecli.rows.kept import Kept
-from fusecli.rows.mask_names import MaskShapes, has_automatic_name, has_mask_word, named_masks
+from fusecli.base.errors import Choice, InputError
+from fusecli.base.text import counted, listed, shape_text
+from fusecli.files.source import check_tensor_count
+from fusecli.files.tensors import RaggedTensor, tensor_of
+from fusecli.rows import ambiguities
+from fusecli.rows.catalog import Catalog, Entry, PerFeature
+from fusecli.rows.feature import Feature
+from fusecli.rows.layouts import NAMED_LAYOUTS, axes_of, layout_choice, lengths_on, split_layers, usual_layouts
+from fusecli.rows.mask_flags import mask_flags
+from fusecli.rows.mask_names import MaskShapes, has_automatic_name, has_mask_word
 from fusecli.rows.options import Selection
-
-T = TypeVar("T")
-MODEL_OUTPUTS = {"last_hidden_state", "pooler_output", "logits"}
-
-
-def per_feature(pairs: Sequence[tuple[str | None, T]], catalog: Catalog, flag: str) -> Callable[[Entry], T | None]:
-    """Looks up a [FEATURE=]VALUE flag, where a feature's own value wins."""
-    values = {catalog.one(feature, flag) if feature else None: value for feature, value in pairs}
-    return lambda entry: values.get(entry, values.get(None))
+from fusecli.rows.packing import Packer
+from fusecli.rows.padding import NO_STRIDE
+from fusecli.rows.readers import GridReader
+from fusecli.rows.tensor_rows import stack_rows
 
 
-def choose_features(
-    catalog: Catalog,
-    selection: Selection,
-    kept: Sequence[Kept],
-    ranks: Collection[int],
-    confirms_4d: Callable[[Sequence[int]], bool] = lambda shape: False,
-) -> list[Feature]:
-    layout_of = per_feature(selection.layouts, catalog, "--layout")
-    entries = _named(catalog, selection, kept) if selection.features else _defaults(catalog, selection, kept, ranks)
-    features = []
-    for entry in entries:
-        dtype, shape, layout = entry.tensor.dtype, entry.tensor.shape, layout_of(entry)
-        if dtype.kind != "float" or len(shape) < 2:
+class Needs(NamedTuple):
+    """What an operation asks of its features."""
+
+    ranks: Collection[int]  # of default features, as they are read
+    shared_time_axis: bool  # they are scales of one sequence, so a mask without a feature is for all of them
+    pools: bool = False  # a pooling was asked for, so a lone 2-D tensor is one sample's steps
+    refuses_whole_output: bool = False
+    confirms_4d: Callable[[Sequence[int]], bool] | None = None  # that a shape is (batch, time, tokens, width)
+
+
+class Chooser:
+    def __init__(self, catalog: Catalog, selection: Selection, needs: Needs) -> None:
+        self._catalog, self._selection, self._needs = catalog, selection, needs
+        self._layouts = PerFeature(selection.layouts, catalog, "--layout")
+        self._floats = [entry for entry in catalog.entries if entry.tensor.dtype.kind in ("float", "unsupported")]
+        if any("L" in layout for _, layout in selection.layouts):
+            self._split_layers()
+        self.flags = mask_flags(catalog, selection)
+        self.strides = PerFeature(selection.strides, catalog, "--mask-stride")
+        self._packer = Packer(catalog, self.flags, selection.no_mask)
+        self._laid_out: dict[Entry, Feature | None] = {}
+        self.row_tensors: dict[int, list[Entry]] = {}  # for each input, with --row-per-tensor
+
+    def _split_layers(self) -> None:
+        for entry in self._floats:
+            axes = axes_of(self._layouts.of(entry), entry.tensor.shape)
+            if axes and "L" in axes and entry not in self._catalog.layers and not isinstance(entry.tensor, RaggedTensor):
+                check_tensor_count(entry.tensor.shape[axes.index("L")])
+                self._catalog.add_layers(entry, split_layers(entry.tensor, axes))
+
+    def choose(self, reserved: Collection[Entry]) -> list[Feature]:
+        """`reserved` tensors, which other flags name, are never default features."""
+        selection = self._selection
+        eligible = self._eligible(reserved)
+        entries = self._named(eligible) if selection.features else self._offered(eligible)
+        if selection.row_per_tensor:
+            return self._rows_of_tensors(entries)
+        entries = self._with_layers(entries)
+        if not selection.features:
+            entries = self._defaults(entries)
+        features = self._as_one_sample(entries) or [self._feature(entry) for entry in entries]
+        ambiguities.check(features, eligible, self._catalog, selection, self._needs.refuses_whole_output)
+        if not any(feature.has_steps and "B" in feature.axes for feature in features) or selection.masks:
+            self._refuse_misfits(features)
+        features = _pick_layers(features, selection.layers)
+        if (width := sum([feature.width for feature in features])) > limits.WIDTH:
             raise InputError(
-                f"{entry.name} is {dtype.name} {shape_text(shape)}, which can't be a feature",
-                "Features have two or more axes, in F64, F32, F16, BF16, F8_E4M3 or F8_E5M2. "
-                "Choose others with --features.",
+                f"the features are {width:,} units wide together, over the limit of {limits.WIDTH:,}",
+                "Check --layout, or choose fewer with --features.",
             )
-        if len(shape) > 3 and not layout and not confirms_4d(shape):
-            stated = ", batch-first for (batch, time, tokens, width)" if 4 in ranks else ""
-            raise InputError(
-                f"{entry.name} is {shape_text(shape)}, and with {len(shape)} axes its layout can't be guessed",
-                f"Give --layout channels-first for CNN maps (batch, channels, ...){stated} or channels-last; "
-                "or leave it out with --features.",
-            )
-        features.append(lay_out(entry, layout))
-    if (width := sum(feature.view.units for feature in features)) > limits.WIDTH:
+        if self._catalog.layers:
+            _share_reads(features)
+        return features
+
+    def _eligible(self, reserved: Collection[Entry]) -> list[Entry]:
+        """The floating-point tensors that are neither masks nor named by another flag."""
+        masks = {flag.mask for flag in self.flags}
+        floats = [entry for entry in self._floats if entry not in reserved and entry not in masks]
+        floats = [entry for entry in floats if len(entry.tensor.shape) >= self._lowest_rank(entry) or _is_opaque(entry)]
+        if suspects := [entry for entry in floats if has_automatic_name(entry.own_name) or has_mask_word(entry)]:
+            shapes = MaskShapes(filter(None, map(self._lay_out, self._with_layers(floats))))
+            masks = {entry for entry in suspects if has_automatic_name(entry.own_name) or shapes.fitting(entry)}
+            return [entry for entry in floats if entry not in masks or self._result_name(entry) == entry.own_name]
+        return floats
+
+    def _lowest_rank(self, entry: Entry) -> int:
+        are_rows = self._selection.row_per_tensor and (2 in self._needs.ranks or bool(self._selection.features))
+        return 1 if are_rows or self._layouts.of(entry) == "D" else 2
+
+    def _result_name(self, entry: Entry) -> str | None:
+        return self._catalog.records[entry.origin].get("result")
+
+    def _with_layers(self, entries: Sequence[Entry]) -> list[Entry]:
+        layers = self._catalog.layers
+        return list(dict.fromkeys(layer for entry in entries for layer in layers.get(entry, [entry])))
+
+    def _named(self, eligible: Sequence[Entry]) -> list[Entry]:
+        catalog, may_match = self._catalog, set(eligible)
+        chosen: dict[Entry, None] = {}
+        for name in catalog.split(self._selection.features):
+            if catalog.named(name):
+                if (entry := catalog.one(name, "--features")) in chosen:
+                    raise InputError(f"--features names {entry.name} twice", "Name each tensor once.")
+                chosen[entry] = None
+                continue
+            if not (matching := catalog.globbed(name)):
+                raise catalog.unknown(name, "--features")
+            if may_match.isdisjoint(entry.whole for entry in matching):
+                raise InputError(
+                    f"--features {name} matches only {listed(entry.name for entry in matching)}",
+                    "A glob passes over masks, kept tensors, and those that aren't floating-point with two or more axes.",
+                )
+            chosen |= {entry: None for entry in matching if entry.whole in may_match}
+        if not chosen:
+            raise InputError("--features names nothing", "Give tensor names, separated by commas.")
+        return list(chosen)
+
+    def _offered(self, eligible: Sequence[Entry]) -> list[Entry]:
+        inputs = self._catalog.inputs
+        offered = [e for e in eligible if e.origin < inputs and self._result_name(e) in (None, e.own_name)]
+        if not offered:
+            raise ambiguities.no_feature_error(self._catalog)
+        return offered
+
+    def _defaults(self, offered: Sequence[Entry]) -> list[Entry]:
+        """Those of a fitting rank. Others with many axes stay in, so that they are asked about and not left out."""
+        found = []
+        for entry in offered:
+            rank, layout, feature = len(entry.tensor.shape), self._layouts.of(entry) or "", self._lay_out(entry)
+            if feature is None:
+                is_default = rank > 3 or layout in ("", *NAMED_LAYOUTS) or rank > len(layout)
+            else:
+                is_default = len(feature.shape) in self._needs.ranks or len(feature.shape) > 3
+            if is_default and (feature or rank != 2 or 2 in self._needs.ranks):
+                found.append(entry)
+        if found:
+            return found
+        if self._may_be_one_sample(offered) and len(offered) > 1:
+            raise ambiguities.several_matrices_error(offered)
+        return list(offered[:1])  # the operation says why its rank doesn't fit, and what would
+
+    def _lay_out(self, entry: Entry) -> Feature | None:
+        """None if it can't be read, or not as its layout says."""
+        if entry not in self._laid_out:
+            layout, tensor = self._layouts.of(entry), entry.tensor
+            axes = axes_of(layout, entry.whole.tensor.shape)
+            is_readable = tensor.dtype.kind == "float" and axes and (axes == "BTD" or not isinstance(tensor, RaggedTensor))
+            self._laid_out[entry] = self._packed(entry, layout, axes.replace("L", "")) if axes and is_readable else None
+        return self._laid_out[entry]
+
+    def _packed(self, entry: Entry, layout: str | None, axes: str) -> Feature:
+        is_unstated = axes == "BD" and layout != "BD"
+        if len(self._catalog.entries) + len(self.flags) > 1 and (is_unstated or ("B" not in axes and axes.count("T") == 1)):
+            steps_axes, stride = axes.replace("B", "T"), self.strides.of(entry) or NO_STRIDE
+            (steps,) = lengths_on("T", steps_axes, entry.tensor.shape)
+            if packing := self._packer.find(entry, steps, stride, is_unstated and 2 in self._needs.ranks):
+                return Feature(entry, layout, steps_axes, packing)
+        return Feature(entry, layout, axes)
+
+    def _feature(self, entry: Entry) -> Feature:
+        tensor, layout = entry.tensor.typed(), self._layouts.of(entry)
+        if self._catalog.is_column(entry) and len(tensor.shape) == 1 and tensor.dtype.kind in ("float", "integer"):
+            column = tensor_of(tensor.values().astype("f4")[:, None])
+            return Feature(Entry(entry.name, entry.own_name, entry.origin, column), None, "BD")
+        feature, rank, confirms = self._lay_out(entry), len(tensor.shape), self._needs.confirms_4d
+        if feature and (layout or rank <= 3 or (confirms and confirms(tensor.shape))):
+            return feature
+        if tensor.dtype.kind != "float" or rank < 2:
+            raise ambiguities.not_a_feature_error(entry)
+        described = f"{entry.name} is {shape_text(tensor.shape)}"
+        cause = f"which --layout {layout} doesn't fit" if layout else f"and with {rank} axes its layout can't be guessed"
+        layouts = [*usual_layouts(rank), *(["batch-first"] if rank in self._needs.ranks else [])]
+        others_differ = layout or any(len(other.tensor.shape) not in (1, 2, rank) for other in self._floats)
         raise InputError(
-            f"the features are {width:,} units wide together, over the limit of {limits.WIDTH:,}",
-            "Check --layout, or choose fewer with --features.",
+            f"{described}, {cause}",
+            "Or leave it out with --features.",
+            choices=[layout_choice(one, entry.name if others_differ else None) for one in layouts],
         )
-    return features
+
+    def _may_be_one_sample(self, entries: Sequence[Entry]) -> bool:
+        """Whether 2-D tensors without a stated layout are (time, width)."""
+        if not self._needs.pools or any(len(entry.tensor.shape) > 2 for entry in self._floats):
+            return False
+        features = [self._lay_out(entry) for entry in entries]
+        return all(
+            feature and feature.axes == "BD" and not feature.layout and not self._result_name(feature.entry)
+            for feature in features
+        )
+
+    def _as_one_sample(self, entries: Sequence[Entry]) -> list[Feature] | None:
+        if not self._may_be_one_sample(entries):
+            return None
+        for entry in entries:
+            ambiguities.refuse_possible_batch(entry, self._catalog, self._selection)
+        return [Feature(entry, None, "TD") for entry in entries]
+
+    def _refuse_misfits(self, features: Sequence[Feature]) -> None:
+        has_batch_of_steps = any(feature.has_steps and "B" in feature.axes for feature in features)
+        for feature in features if len(self._catalog.entries) + len(self.flags) > 1 else ():
+            is_flat = feature.axes == "BD" and feature.layout != "BD" and not has_batch_of_steps
+            if is_flat or (feature.is_one_sample and feature.axes.count("T") == 1):
+                steps, stride = feature.mask_shape[0], self.strides.of(feature.entry) or NO_STRIDE
+                self._packer.refuse_misfits(feature.entry, steps, stride, feature.is_one_sample, bool(feature.layout))
+        for flag in self.flags:
+            if flag.kind == "offsets" and flag.mask and not any(f.packing and f.packing.entry is flag.mask for f in features):
+                raise InputError(
+                    f"the offsets in {flag.mask.name} cut none of {listed(feature.name for feature in features)} into rows",
+                    "A packed feature is (all rows' steps, width), and its offsets run from 0 to the number of steps.",
+                )
+
+    def _rows_of_tensors(self, entries: Sequence[Entry]) -> list[Feature]:
+        by_input = defaultdict(list)
+        for entry in entries:
+            by_input[entry.origin].append(entry)
+        self.row_tensors, features = dict(by_input), []
+        for origin, rows in by_input.items():
+            entry, axes = stack_rows(rows, self._layouts.shared, self._catalog.sources[origin].stem)
+            features.append(Feature(entry, self._layouts.shared, axes))
+        return _pick_layers(features, self._selection.layers)
 
 
-def _eligible(catalog: Catalog, selection: Selection, kept: Sequence[Kept]) -> list[Entry]:
-    """The floating-point tensors that are neither masks nor kept."""
-    reserved = {entry for _, copies in kept for entry in copies}
-    reserved |= {entry for _, entry, _ in named_masks(catalog, selection)}
-    floats = [e for e in catalog.entries if e.tensor.dtype.kind in ("float", "unsupported") and len(e.tensor.shape) > 1]
-    if suspects := [entry for entry in floats if has_automatic_name(entry.own_name) or has_mask_word(entry)]:
-        layout_of = per_feature(selection.layouts, catalog, "--layout")
-        shapes = MaskShapes(lay_out(entry, layout_of(entry)) for entry in floats)
-        masks = [entry for entry in suspects if has_automatic_name(entry.own_name) or shapes.fitting(entry)]
-        reserved |= {entry for entry in masks if catalog.records[entry.origin].get("result") != entry.own_name}
-    return [entry for entry in floats if entry not in reserved]
+def _is_opaque(entry: Entry) -> bool:
+    """An array that can't be read, and whose shape isn't known either."""
+    return entry.tensor.dtype.kind == "unsupported" and not entry.tensor.shape
 
 
-def _named(catalog: Catalog, selection: Selection, kept: Sequence[Kept]) -> list[Entry]:
-    chosen: dict[Entry, None] = {}
-    eligible: set[Entry] = set()
-    for name in catalog.split(selection.features):
-        if catalog.named(name):
-            if (entry := catalog.one(name, "--features")) in chosen:
-                raise InputError(f"--features names {entry.name} twice", "Name each tensor once.")
-            chosen[entry] = None
-            continue
-        if not (matching := catalog.globbed(name)):
-            raise catalog.unknown(name, "--features")
-        eligible = eligible or set(_eligible(catalog, selection, kept))
-        if eligible.isdisjoint(matching):
+def _pick_layers(features: list[Feature], layers: str) -> list[Feature]:
+    if not layers:
+        return features
+    positions, picked = range(len(features)), []
+    for word in layers.split(","):
+        if ":" in word:
+            found = positions[slice(*(int(number) if number.strip() else None for number in word.split(":")))]
+        else:
+            found = range(int(word) % len(features), len(features))[: -len(features) <= int(word) < len(features)]
+        if not found:
+            is_lone = len(features) == 1 and features[0].axes == "BTD"
             raise InputError(
-                f"--features {name} matches only {listed(entry.name for entry in matching)}",
-                "A glob passes over masks, kept tensors, and those that aren't floating-point with two or more axes.",
+                f"--layers {word} picks none of the {counted(len(features), 'feature')} ({listed(f.name for f in features)})",
+                "They are counted from 0, or back from -1; a tensor's layers are features if its --layout has an L.",
+                choices=[layout_choice("LTD"), layout_choice("TLD")] if is_lone else (),
             )
-        chosen |= {entry: None for entry in matching if entry in eligible}
-    if not chosen:
-        raise InputError("--features names nothing", "Give tensor names, separated by commas.")
-    return list(chosen)
-
-
-def _defaults(catalog: Catalog, selection: Selection, kept: Sequence[Kept], ranks: Collection[int]) -> list[Entry]:
-    offered = [
-        entry
-        for entry in _eligible(catalog, selection, kept)
-        if catalog.records[entry.origin].get("result", entry.own_name) == entry.own_name
-    ]
-    # Tensors of more than three axes stay in, so that they are asked about and not silently left out.
-    found = [entry for entry in offered if len(entry.tensor.shape) in ranks or len(entry.tensor.shape) > 3]
-    if not found and offered:
-        return offered[:1]  # the operation says why its rank doesn't fit, and what would
-    if not found:
-        contents = listed(f"{e.name} {e.tensor.dtype.name} {shape_text(e.tensor.shape)}" for e in catalog.entries)
+        picked += found
+    if len(set(picked)) < len(picked):
+        raise InputError(f"--layers {layers} picks a feature twice", "Name each once.")
+    if len(features) == 1 and len(features[0].entry.whole.tensor.shape) > 2 and features[0].entry.whole is features[0].entry:
         raise InputError(
-            f"no tensor can be a feature (it holds: {contents})",
-            "Features are floating-point tensors of two or more axes.",
+            f"--layers picks among features, and {features[0].name} is the only one",
+            "Otherwise drop --layers.",
+            choices=[layout_choice(layout) for layout in usual_layouts(len(features[0].axes)) if "L" in layout],
         )
-    per_input = Counter(entry.origin for entry in found)
-    for entry in found:
-        if per_input[entry.origin] > 1 and entry.own_name.rpartition(".")[2] in MODEL_OUTPUTS:
-            raise InputError(
-                f"this is a model's whole output, which holds the same states twice ({listed(e.name for e in found)})",
-                f"Choose with --features, as in --features {entry.name}.",
-            )
-    return found
+    return [features[position] for position in picked]
+
+
+def _share_reads(features: Sequence[Feature]) -> None:
+    """Layers whose units lie side by side, as in TLD, are read as one wide feature."""
+    groups: list[list[tuple[Feature, GridReader]]] = []
+    for feature, reader in ((f, f.reader) for f in features if isinstance(f.reader, GridReader)):
+        last_feature, last = groups[-1][-1] if groups else (feature, reader)
+        next_address = last.tensor.address + last.width * last.tensor.strides[2]
+        is_sibling = last_feature.entry.whole is feature.entry.whole and last.tensor.store is reader.tensor.store
+        if is_sibling and reader.tensor.address == next_address and reader.tensor.strides[1] > next_address - last.tensor.address:
+            groups[-1].append((feature, reader))
+        else:
+            groups.append([(feature, reader)])
+    for group in (group for group in groups if len(group) > 1):
+        first = group[0][1].tensor
+        wide = GridReader(first.view((*first.shape[:2], first.shape[2] * len(group)), first.strides))
+        for i, (feature, _) in enumerate(group):
+            feature.read_with = wide, i * feature.width

@@ -1,0 +1,155 @@
+"""Stopping on files whose tensors could be read in several ways, each of which would give plausible numbers."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+from fusecli.base.errors import Choice, InputError
+from fusecli.base.text import listed, shape_text
+from fusecli.rows.catalog import Catalog, Entry
+from fusecli.rows.feature import Feature
+from fusecli.rows.layouts import layout_choice
+from fusecli.rows.options import Selection
+
+MODEL_OUTPUTS = ("last_hidden_state", "pooler_output", "logits")
+_ROW_LABELS = {"label", "labels", "id", "ids", "y", "target", "targets"}
+_LISTS_OF_LENGTHS = (".len", ".lengths")  # beside the .npy files of fairseq
+_TABLES = ("parquet", "arrow")
+_MOST_CHOICES = 6
+_NOT_POOLED = Choice(("--mode", "none"), "its rows are samples that are pooled already")
+
+
+def check(
+    features: Sequence[Feature], floats: Sequence[Entry], catalog: Catalog, selection: Selection, pools: bool
+) -> None:
+    """`floats` are all the tensors that could have been features."""
+    for feature in features:
+        if feature.axes == "BTD" and not feature.layout:
+            _refuse_tokens_first(feature, catalog)
+    if selection.features or len(floats) == 1:
+        return
+    _refuse_model_outputs(features)
+    if not selection.layouts:
+        _refuse_nested_lists(features, catalog)
+        if pools:
+            _refuse_states_beside_pooled(features, floats, catalog)
+
+
+def _refuse_tokens_first(feature: Feature, catalog: Catalog) -> None:
+    for name in ("token_ids", "input_ids"):
+        ids = catalog.beside(feature.entry.origin, name)
+        if ids and ids.tensor.shape == feature.entry.tensor.shape[:1] and catalog.may_be_mask(ids):
+            raise InputError(
+                f"{feature.name} is {shape_text(feature.entry.tensor.shape)}, and {ids.name} has a token for each "
+                "entry of its first axis",
+                choices=[layout_choice("TLD", certain=True), layout_choice("batch-first")],
+            )
+
+
+def _features_choice(name: str, certain: bool = False) -> Choice:
+    return Choice(("--features", name), f"you want {name}", certain)
+
+
+def _refuse_model_outputs(features: Sequence[Feature]) -> None:
+    stored = list(dict.fromkeys(feature.entry.whole for feature in features))
+    per_input = Counter(entry.origin for entry in stored)
+    if outputs := [entry for entry in stored if per_input[entry.origin] > 1 and entry.last_name in MODEL_OUTPUTS]:
+        others = [entry.name for entry in stored if entry not in outputs]
+        stacks = dict.fromkeys(f"{name.rpartition('.')[0]}.*" if name[-1].isdigit() and "." in name else name for name in others)
+        raise InputError(
+            f"this is a model's whole output, which holds the same states twice ({listed(e.name for e in stored)})",
+            choices=[_features_choice(name) for name in [outputs[0].name, *stacks][:_MOST_CHOICES]],
+        )
+
+
+def _refuse_nested_lists(features: Sequence[Feature], catalog: Catalog) -> None:
+    nested = [f.name for f in features if f.entry.own_name in catalog.sources[f.entry.origin].in_nested_lists]
+    if nested:
+        *outer, _, last = nested[-1].split(".")
+        prefix = "".join(f"{name}." for name in outer)
+        raise InputError(
+            f"its tensors are in a list of lists ({listed(nested, 4)}), whose two levels may mean anything",
+            "Choose others with --features.",
+            choices=[
+                Choice(
+                    ("--features", f"{prefix}*.{last}", "--combine", "steps"),
+                    "they are the steps and the layers that generate() returns, and you want the last layer",
+                )
+            ],
+        )
+
+
+def _refuse_states_beside_pooled(features: Sequence[Feature], floats: Sequence[Entry], catalog: Catalog) -> None:
+    sequences = [feature for feature in features if feature.has_steps]
+    widths = Counter((feature.entry.origin, feature.samples, feature.width) for feature in sequences)
+    for entry in floats:
+        if widths[(entry.origin, *entry.tensor.shape)] > 1 and not catalog.records[entry.origin]:
+            raise InputError(
+                f"{listed(f.name for f in sequences)} lie beside {entry.name} {shape_text(entry.tensor.shape)}, "
+                "as in a model's whole output, which holds the same states in several forms",
+                "For several, separate the names with commas.",
+                choices=[_features_choice(feature.name) for feature in sequences[:_MOST_CHOICES]],
+            )
+
+
+def refuse_possible_batch(entry: Entry, catalog: Catalog, selection: Selection) -> None:
+    """A 2-D tensor is about to be pooled as one sample."""
+    source, rows = catalog.sources[entry.origin], entry.tensor.shape[0]
+    described = f"{entry.name} is {shape_text(entry.tensor.shape)}"
+    beside = (other for other in catalog.entries if other.origin == entry.origin and other is not entry)
+    labels = [other.name for other in beside if other.last_name in _ROW_LABELS and other.tensor.shape[:1] == (rows,)]
+    if labels or source.format in _TABLES:
+        sign = f"{labels[0]} has an entry for each of its rows" if labels else "those are the rows of a table"
+        raise InputError(f"{described}, and {sign}", choices=[_NOT_POOLED, layout_choice("TD")])
+    if source.format == "npy" and not selection.masks:
+        for path in filter(os.path.isfile, (os.path.splitext(source.path)[0] + end for end in _LISTS_OF_LENGTHS)):
+            packed = Choice(("--lengths", path), "it holds all rows' steps, end to end", certain=True)
+            raise InputError(f"{described}, and {path} lies beside it", choices=[packed, layout_choice("TD")])
+
+
+def several_matrices_error(entries: Sequence[Entry]) -> InputError:
+    shapes = [entry.tensor.shape for entry in entries]
+    one_width = len({shape[1] for shape in shapes}) == 1
+    rows = Choice(("--row-per-tensor",), "each is a sample", certain=len(entries) > 2 and len(set(shapes)) > 2)
+    layers = Choice(("--layout", "TD"), "they are the layers of one sample")
+    choices = [
+        *([rows] if one_width else []),
+        *([layers] if len({shape[0] for shape in shapes}) == 1 else []),
+        *([_NOT_POOLED] if len({shape[0] for shape in shapes}) == 1 else []),
+    ]
+    if len(entries) <= _MOST_CHOICES:
+        choices += [_features_choice(entry.name) for entry in entries]
+    return InputError(
+        f"several tensors could be (time, width): {listed((f'{e.name} {shape_text(e.tensor.shape)}' for e in entries), 6)}",
+        "--features chooses among them, and --row-per-tensor takes each of one width as a sample.",
+        choices=choices,
+    )
+
+
+def no_feature_error(catalog: Catalog) -> InputError:
+    contents = listed(f"{e.name} {e.tensor.dtype.name} {shape_text(e.tensor.shape)}" for e in catalog.entries)
+    vectors = [entry for entry in catalog.entries if entry.tensor.dtype.kind == "float" and len(entry.tensor.shape) == 1]
+    choices = []
+    if len(vectors) > 1 and len({entry.tensor.shape for entry in vectors}) == 1:
+        choices = [Choice(("--row-per-tensor", "--mode", "none"), "each vector is a sample that is pooled already")]
+    elif vectors:
+        choices = [Choice(("--layout", "D", "--mode", "none"), "the file is one sample that is pooled already")]
+    return InputError(
+        f"no tensor can be a feature (it holds: {contents})",
+        "Features are floating-point tensors, by default of two or more axes.",
+        choices=choices,
+    )
+
+
+def not_a_feature_error(entry: Entry) -> InputError:
+    dtype, shape = entry.tensor.dtype, shape_text(entry.tensor.shape)
+    if dtype.name == "void16":
+        return InputError(
+            f"{entry.name} {shape} holds two-byte voids, which is how NumPy saves bfloat16, without saying so",
+            "Save it with safetensors or torch.save, or as x.astype('float32').",
+        )
+    return InputError(
+        f"{entry.name} is {dtype.name} {shape}, which can't be a feature",
+        "Features are floating-point: F64, F32, F16, BF16, F8_E4M3 or F8_E5M2. They have two or more axes, "
+        "unless --layout D says that a vector is one sample. Choose others with --features.",
+    )

@@ -1,0 +1,217 @@
+"""Rows' ids, and matching the rows of several inputs and a table by them."""
+
+from collections.abc import Mapping, Sequence
+from itertools import repeat
+from typing import NamedTuple
+
+import numpy as np
+
+from fusecli.base.errors import Choice, InputError
+from fusecli.base.text import counted, listed, shape_text
+from fusecli.files.tensors import Tensor, text_tensor
+from fusecli.rows.catalog import Catalog, Entry
+from fusecli.rows.feature import Feature
+from fusecli.rows.layouts import layout_choice
+from fusecli.rows.options import BY_POSITION, Selection
+from fusecli.rows.steps import ABSENT
+
+ID = "id"
+
+
+class Ids(NamedTuple):
+    name: str
+    tensor: Tensor
+    entry: Entry | None = None  # None if fusecli made them, of a file's or of tensors' names
+    of_file: bool = False
+
+
+class Alignment(NamedTuple):
+    """The job's rows are the first input's, less those that were dropped."""
+
+    rows: int
+    stored_rows: Mapping[int, int]  # of each input
+    orders: Mapping[int, np.ndarray] = {}  # each row's index in an input, where that isn't its own
+    ids: Ids | None = None  # the first input's
+    id_entries: Sequence[Entry] = ()
+    notes: Sequence[str] = ()
+    table_rows: int = 0
+
+    def order_of(self, origin: int, frames: int | None = None) -> np.ndarray | None:
+        order = self.orders.get(origin)
+        if order is None or frames is None:
+            return order
+        return np.where(order[:, None] == ABSENT, ABSENT, order[:, None] * frames + np.arange(frames)).ravel()
+
+
+def as_texts(tensor: Tensor, name: str) -> np.ndarray:
+    """Ids of any type as NumPy's bytes type."""
+    if tensor.dtype.kind not in ("text", "integer", "float") or sum(length != 1 for length in tensor.shape) > 1:
+        raise InputError(
+            f"{name} is {tensor.dtype.name} {shape_text(tensor.shape)}, which can't be ids",
+            "Name text or whole numbers, one for each row.",
+        )
+    values = tensor.values().ravel()
+    if values.dtype.kind == "f":
+        if not (is_whole := (values == np.floor(values)) & (abs(values) <= 2.0 ** (np.finfo(values.dtype).nmant + 1))).all():
+            cause = f"{name} is {values[is_whole.argmin()]} in row {is_whole.argmin()}, which can't be an id"
+            raise InputError(cause, "Save the ids as text or as integers.")
+        values = values.astype("i8")
+    return values if values.dtype.kind == "S" else values.astype("S")
+
+
+def shown(id: bytes) -> str:
+    return repr(id.decode(errors="replace"))
+
+
+def index_of(ids: np.ndarray, name: str, file: str) -> dict[bytes, int]:
+    texts = ids.tolist()
+    index = dict(zip(texts, range(len(texts)), strict=True))
+    if len(index) < len(texts):
+        repeated = [text for row, text in enumerate(texts) if index[text] != row]
+        raise InputError(
+            f"{name} holds {counted(len(set(repeated)), 'id')} more than once, first {shown(repeated[0])}",
+            "Keep one row for each id, or name other ids with --on.",
+            file,
+        )
+    return index
+
+
+def positions_in(index: Mapping[bytes, int], ids: np.ndarray) -> np.ndarray:
+    return np.fromiter(map(index.get, ids.tolist(), repeat(ABSENT)), "i8", len(ids))
+
+
+class Aligner:
+    def __init__(
+        self, catalog: Catalog, selection: Selection, features: Sequence[Feature], row_tensors: Mapping[int, list[Entry]]
+    ) -> None:
+        self._catalog, self._selection, self._row_tensors = catalog, selection, row_tensors
+        self._features = {feature.entry.origin: feature for feature in reversed(features)}
+        self._names = [name for name in selection.on if name != BY_POSITION or catalog.named(name)]
+
+    def align(self) -> Alignment:
+        catalog = self._catalog
+        stored_rows = {origin: feature.samples for origin, feature in self._features.items()}
+        if len(catalog.sources) == 1 and not self._names:
+            return Alignment(stored_rows[0], stored_rows, ids=self._ids(0))
+        joins_by_id = bool(self._names)
+        if not joins_by_id and not self._selection.on:
+            self._refuse_differing_ids()
+        matched = [*range(1, catalog.inputs if joins_by_id else 0), *range(catalog.inputs, len(catalog.sources))]
+        if not matched and not joins_by_id and not any(source.is_stand_in for source in catalog.sources):
+            ids = next(filter(None, map(self._ids, self._features)), None)
+            return Alignment(next(iter(stored_rows.values())), stored_rows, ids=ids)
+        return self._match(matched, stored_rows)
+
+    def _match(self, origins: Sequence[int], stored_rows: dict[int, int]) -> Alignment:
+        catalog, first = self._catalog, self._needed_ids(0)
+        wanted = as_texts(first.tensor, first.name)
+        index_of(wanted, first.name, catalog.sources[0].path)
+        orders, notes, entries = {}, [], [first.entry]
+        for origin in origins:
+            ids = self._needed_ids(origin)
+            if first.of_file and ids.of_file:
+                continue  # each file is one sample, whatever it is called
+            index = self._index(ids, origin)
+            orders[origin], stored_rows[origin] = positions_in(index, wanted), len(index)
+            entries.append(ids.entry)
+            if (absent := orders[origin] == ABSENT).any() and self._selection.missing == "error":
+                raise self._unmatched_error(wanted[absent], first, ids, origin)
+            if origin < catalog.inputs and (extra := len(index) - int((~absent).sum())):
+                notes.append(f"{counted(extra, 'row')} of {catalog.sources[origin].path} matched none and went unused")
+        orders |= {i: np.full(len(wanted), ABSENT) for i, source in enumerate(catalog.sources) if source.is_stand_in}
+        is_whole = np.logical_and.reduce([np.ones(len(wanted), bool), *(order != ABSENT for order in orders.values())])
+        rows, table_rows = len(wanted), stored_rows.get(catalog.inputs, 0)
+        if not is_whole.all() and self._selection.missing == "drop":
+            orders = {i: orders.get(i, np.arange(rows))[is_whole] for i in range(len(catalog.sources))}
+            rows = int(is_whole.sum())
+        stored_rows.setdefault(0, len(wanted))
+        return Alignment(rows, stored_rows, orders, first, list(filter(None, entries)), notes, table_rows)
+
+    def _index(self, ids: Ids, origin: int) -> dict[bytes, int]:
+        table = self._selection.table
+        known = table.indexes if table and origin == self._catalog.inputs else {}
+        if ids.tensor not in known:
+            known[ids.tensor] = index_of(as_texts(ids.tensor, ids.name), ids.name, self._catalog.sources[origin].path)
+        return known[ids.tensor]
+
+    def _ids(self, origin: int) -> Ids | None:
+        feature, source = self._features.get(origin), self._catalog.sources[origin]
+        for entry in filter(None, (self._catalog.beside(origin, name) for name in self._names)):
+            if feature is None or (entry.tensor.shape[:1] or (1,)) == (feature.samples,):
+                return Ids(entry.own_name, entry.tensor, entry)
+            raise InputError(
+                f"--on needs an id for each of the {feature.samples} rows, "
+                f"but {entry.name} is {shape_text(entry.tensor.shape)}",
+                "Name a tensor whose first axis is the batch, and check --layout.",
+            )
+        if rows := self._row_tensors.get(origin):
+            return Ids(ID, text_tensor([entry.own_name for entry in rows]))
+        entry = self._catalog.beside(origin, ID)
+        is_one_sample = feature is not None and feature.is_one_sample
+        if entry and not is_one_sample and (feature is None or entry.tensor.shape == (feature.samples,)):
+            return Ids(ID, entry.tensor, entry) if entry.tensor.dtype.kind in ("text", "integer") else None
+        if feature and feature.samples == 1:
+            return Ids(ID, text_tensor([source.id]), of_file=True)
+        return None
+
+    def _needed_ids(self, origin: int) -> Ids:
+        if ids := self._ids(origin):
+            return ids
+        beside = [entry for entry in self._catalog.entries if entry.origin == origin and len(entry.tensor.shape) == 1]
+        choices = [
+            Choice(("--on", ",".join([*self._names, entry.own_name])), f"{entry.own_name} holds its ids")
+            for entry in beside
+            if _has_id_name(entry)
+        ]
+        if (feature := self._features.get(origin)) and feature.axes == "BD" and not feature.layout:
+            choices.append(layout_choice("TD"))
+        raise InputError(
+            f"it has no ids named {' or '.join(dict.fromkeys([*self._names, ID]))} to match its rows by "
+            f"(it has {listed(entry.own_name for entry in beside)})",
+            "--on takes the names of all inputs' ids, separated by commas.",
+            self._catalog.sources[origin].path,
+            choices[:4],
+        )
+
+    def _unmatched_error(self, lacking: np.ndarray, first: Ids, ids: Ids, origin: int) -> InputError:
+        index, table, count = self._index(ids, origin), self._selection.table, len(lacking)
+        if first.of_file and table and origin == self._catalog.inputs:
+            count = max(count, sum(id.encode(errors="surrogateescape") not in index for id in table.file_ids))
+        example = f", whose {ids.name} is like {shown(next(iter(index)))}" if index else ""
+        return InputError(
+            f"{counted(count, 'id')} of the rows, first {shown(lacking[0])}, "
+            f"{'is' if count == 1 else 'are'} not in {self._catalog.sources[origin].path}{example}",
+            choices=[
+                Choice(("--missing", "drop"), "such rows should be left out"),
+                Choice(("--missing", "mask"), "what they lack should count as padding"),
+            ],
+        )
+
+    def _refuse_differing_ids(self) -> None:
+        """Rows are about to be paired by their positions."""
+        by_name: dict[str, list[tuple[int, Tensor]]] = {}
+        for entry in self._catalog.entries:
+            is_id = len(entry.tensor.shape) == 1 and _has_id_name(entry) and entry.tensor.dtype.kind in ("text", "integer")
+            feature = self._features.get(entry.origin)
+            is_generated = entry.own_name == ID and "id_of_file" in self._catalog.records[entry.origin]
+            if is_id and not is_generated and not self._catalog.is_column(entry) and not (feature and feature.is_one_sample):
+                by_name.setdefault(entry.own_name, []).append((entry.origin, entry.tensor))
+        for origin, rows in self._row_tensors.items():
+            by_name.setdefault(ID, []).append((origin, text_tensor([entry.own_name for entry in rows])))
+        for name, ((first_origin, first), *others) in by_name.items():
+            for origin, other in others:
+                ours, theirs = as_texts(first, name), as_texts(other, name)
+                if not np.array_equal(ours, theirs):
+                    where = f"in row {(ours != theirs).argmax()}" if len(ours) == len(theirs) else "in number"
+                    paths = (self._catalog.sources[i].path for i in (first_origin, origin))
+                    raise InputError(
+                        f"the {name} of {' and '.join(paths)} differ {where}",
+                        choices=[
+                            Choice(("--on", name), "rows with the same id belong together"),
+                            Choice(("--on", BY_POSITION), "they belong together as they are stored"),
+                        ],
+                    )
+
+
+def _has_id_name(entry: Entry) -> bool:
+    return entry.last_name in (ID, "ids") or entry.last_name.endswith("_id")

@@ -1,0 +1,158 @@
+"""Reading the chosen steps of rows, however they are stored. Only the steps asked for are read."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from fusecli.base.dtypes import DType
+from fusecli.base.slicing import boxes, extent, indices_of, joined_runs
+from fusecli.files.stores import CALL_BYTES
+from fusecli.files.tensors import Allocate, RaggedTensor, Tensor
+from fusecli.rows.steps import ABSENT, EvenSteps, PerRow, RowIndices, Steps, as_array, leading_steps
+
+_COVER_ELEMENTS = 1 << 20
+_NARROW_STEP_BYTES = 64  # narrower steps are dropped by a mask faster than the others are picked by their addresses
+
+
+class RowReader:
+    dtype: DType
+    rows: int
+    width: int
+    mean_steps: float  # stored ones, of a row
+    steps: int | None = None  # of every row, if they are stored with the same number
+
+    def _stored_counts(self, rows: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def read(self, steps: Steps, allocate: Allocate = np.empty) -> np.ndarray:
+        """Stored bits: (all steps, width), or (rows, steps, width) in any order of memory."""
+        raise NotImplementedError
+
+    def all_steps(self, rows: RowIndices) -> Steps:
+        """Every stored step. An absent row has none."""
+        if isinstance(rows, range) and self.steps is not None:
+            return EvenSteps(rows, 0, self.steps)
+        counts, present = np.zeros(len(rows), "i8"), as_array(rows) != ABSENT
+        counts[present] = self._stored_counts(as_array(rows)[present])
+        return leading_steps(rows, counts)
+
+    @cached_property
+    def longest(self) -> int:
+        return self.all_steps(range(self.rows)).longest
+
+
+class GridReader(RowReader):
+    """Rows of one length: a tensor of (rows, steps, width), with any strides."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.dtype = tensor, tensor.dtype
+        self.rows, self.steps, self.width = tensor.shape
+        self.mean_steps = tensor.shape[1]
+
+    @property
+    def is_time_first(self) -> bool:
+        return self.rows > 1 and self.tensor.shape[1] > 1 and self.tensor.strides[0] < self.tensor.strides[1]
+
+    def _stored_counts(self, rows: np.ndarray) -> np.ndarray:
+        return np.full(len(rows), self.steps)
+
+    def read(self, steps: Steps, allocate: Allocate = np.empty) -> np.ndarray:
+        rows, tensor, units = steps.stored_rows, self.tensor, slice(0, self.width)
+        if isinstance(steps, EvenSteps) and isinstance(rows, range):
+            return tensor.read((slice(rows.start, rows.stop), slice(steps.first, steps.first + steps.counts), units), allocate)
+        into = allocate(steps.total * self.width, self.dtype.storage).reshape(steps.total, self.width)
+        if not steps.total:
+            return into
+        row_stride, step_stride, unit_stride = tensor.strides
+        step_bytes, units_adjoin = self.width * into.itemsize, self.width == 1 or unit_stride == into.itemsize
+        addresses = tensor.address + as_array(rows)[steps.row] * row_stride + steps.start * step_stride
+        is_dense = np.ptp(addresses) < len(addresses) * CALL_BYTES and steps.total > len(addresses)
+        if isinstance(rows, range) and (not units_adjoin or (step_bytes < _NARROW_STEP_BYTES and is_dense)):
+            self._read_through(rows, steps, into)
+        elif not units_adjoin:
+            runs = zip(as_array(rows)[steps.row].tolist(), steps.start.tolist(), steps.length.tolist(), strict=True)
+            parts = [tensor.read((slice(row, row + 1), slice(at, at + count), units))[0] for row, at, count in runs]
+            np.concatenate(parts, out=into)
+        elif step_stride == step_bytes:
+            _read_runs(tensor, addresses, steps.length, into)
+        else:
+            tensor.gather(indices_of(addresses, steps.length, step_stride), into.reshape(-1))
+        return into
+
+    def _read_through(self, rows: range, steps: Steps, into: np.ndarray) -> None:
+        """Read the padding between the steps too, and drop it: for steps whose units are scattered, or are few."""
+        first, stop = int(steps.start.min()), int((steps.start + steps.length).max())
+        filled = 0
+        for some, span in boxes((len(rows), stop - first), _COVER_ELEMENTS // self.width):
+            real = _mask_of(steps.of_rows(some), slice(first + span.start, first + span.stop))
+            if (positions := np.flatnonzero(real.any(0))).size:
+                real = real[:, positions[0] : positions[-1] + 1]
+                start = first + span.start + int(positions[0])
+                box = (slice(rows[some].start, rows[some].stop), slice(start, start + real.shape[1]), slice(0, self.width))
+                cover = self.tensor.read(box)
+                found = cover[..., 0][real][:, None] if self.width == 1 else cover[real]
+                into[filled : (filled := filled + len(found))] = found
+
+
+def _mask_of(steps: Steps, span: slice) -> np.ndarray:
+    """(rows, positions in `span`), True at `steps`."""
+    ends = np.clip(np.column_stack([steps.start, steps.start + steps.length]) - span.start, 0, extent(span))
+    edges = np.concatenate([[0], (ends + steps.row[:, None] * extent(span)).ravel(), [steps.rows * extent(span)]])
+    return np.repeat(np.arange(len(edges) - 1) % 2 == 1, np.diff(edges)).reshape(steps.rows, extent(span))
+
+
+def _read_runs(tensor: Tensor, addresses: np.ndarray, lengths: np.ndarray, into: np.ndarray) -> None:
+    """Fill (steps, width) with runs of so many steps, each of which lies in one piece."""
+    step_bytes = into[0].nbytes
+    starts, sizes = joined_runs(addresses, lengths * step_bytes)
+    if into.nbytes >= len(starts) * CALL_BYTES // 4:
+        tensor.gather(starts, into.reshape(-1), sizes)
+    elif lengths.min() == lengths.max():
+        tensor.gather(addresses, into.reshape(-1))
+    else:
+        tensor.gather(indices_of(addresses, lengths, step_bytes), into.reshape(-1))
+
+
+class PackedReader(RowReader):
+    """Rows that are stretches of one long row."""
+
+    def __init__(self, whole: GridReader, offsets: np.ndarray) -> None:
+        self._whole, self.offsets = whole, offsets
+        self.dtype, self.rows, self.width = whole.dtype, len(offsets) - 1, whole.width
+        self.mean_steps = whole.mean_steps / max(1, self.rows)
+
+    def _stored_counts(self, rows: np.ndarray) -> np.ndarray:
+        return self.offsets[rows + 1] - self.offsets[rows]
+
+    def read(self, steps: Steps, allocate: Allocate = np.empty) -> np.ndarray:
+        if not steps.total:
+            return np.empty((0, self.width), self.dtype.storage)
+        starts, lengths = joined_runs(self.offsets[as_array(steps.stored_rows)[steps.row]] + steps.start, steps.length)
+        if len(starts) == 1:
+            return self._whole.read(EvenSteps(range(1), int(starts[0]), steps.total), allocate)[0]
+        # The runs may be in any order, so each is given as a row of its own.
+        return self._whole.read(Steps(np.zeros_like(starts), np.arange(len(starts)), starts, lengths), allocate)
+
+
+class ListReader(RowReader):
+    """Rows of a list column, or a tensor for each."""
+
+    def __init__(self, tensor: RaggedTensor) -> None:
+        self._tensor, self.dtype, self.mean_steps = tensor, tensor.dtype, tensor.mean_steps
+        self.rows, self.width = tensor.shape[0], math.prod(tensor.shape[2:])
+
+    def _stored_counts(self, rows: np.ndarray) -> np.ndarray:
+        return self._tensor.locate(rows)[1]
+
+    def read(self, steps: Steps, allocate: Allocate = np.empty) -> np.ndarray:
+        into = allocate(steps.total * self.width, self.dtype.storage).reshape(steps.total, self.width)
+        if steps.total:
+            row_addresses, _ = self._tensor.locate(as_array(steps.stored_rows)[steps.row])
+            _read_runs(self._tensor, row_addresses + steps.start * into[0].nbytes, steps.length, into)
+        return into
+
+
+def stored_counts(reader: RowReader, rows: RowIndices) -> PerRow:
+    """The positions that each row takes up. An absent row of a padded tensor takes as many as the others."""
+    return reader.all_steps(rows).counts if reader.steps is None else reader.steps

@@ -1,0 +1,50 @@
+"""The table of labels that --table adds to every input of a run."""
+
+import os
+from collections.abc import Sequence
+
+from fusecli.base.errors import FileError, os_errors_as
+from fusecli.files.formats import split_name
+from fusecli.files.inputs import Input, open_input
+from fusecli.files.source import Source
+from fusecli.files.tensors import Tensor, tensor_of
+
+
+def open_any(path: str) -> Source:
+    """A file of tensors, or else a CSV or TSV table."""
+    stem, format = split_name(path)
+    if format:
+        return open_input(Input(path, stem))
+    from fusecli.files.tables.csv_reader import read_csv
+
+    source = Source(path, stem)
+    source.format = "csv"
+    with os_errors_as(path):
+        read_csv(source, source.open(path))
+    return source
+
+
+class Table:
+    """It is read once, and then serves all jobs."""
+
+    def __init__(self, path: str, file_ids: Sequence[str] = ()) -> None:
+        self.path, self.source = path, open_any(path)
+        self.file_ids = file_ids  # of the run's inputs, for counting those that the table lacks
+        self.indexes: dict[Tensor, dict[bytes, int]] = {}
+        self._in_memory: dict[Tensor, Tensor] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[str, Sequence[str]]]:
+        return Table, (os.path.abspath(self.path), self.file_ids)
+
+    def column(self, tensor: Tensor, or_text: bool) -> Tensor:
+        """As numbers if it holds only those, and quick to read at any row. With `or_text`, unclear numbers stay text."""
+        if tensor not in self._in_memory:
+            try:
+                typed = tensor.typed()
+            except FileError:
+                if not or_text:
+                    raise
+                typed = tensor
+            is_plain = len(typed.shape) == 1 and typed.dtype.kind in ("integer", "float") and typed.dtype.bits != 16
+            self._in_memory[tensor] = tensor_of(typed.values()) if is_plain else typed
+        return self._in_memory[tensor]
