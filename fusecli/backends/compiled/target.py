@@ -1,0 +1,41 @@
+"""How a kernel is fitted to a CPU's vector registers."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Blocking(NamedTuple):
+    """A matrix product keeps `strips` x `rows` sums in registers, and needs `strips` + 1 more for its operands."""
+
+    lanes: int  # floats in a vector, and so queries in a strip; a multiple of 4
+    strips: int  # strips in a tile of queries
+    rows: int  # keys, or units of the values, multiplied at once with a whole tile
+    tail_rows: int = 8  # the same with one strip of a tile that is not full
+    tile_keys: int = 128  # keys in a tile, whose scores should stay in the first-level cache
+
+
+SSE = Blocking(lanes=4, strips=2, rows=4)
+# Eight sums keep Zen's multipliers busy. Haswell's take a cycle longer, and need ten.
+AVX2_ZEN = Blocking(lanes=8, strips=2, rows=4)
+AVX2 = Blocking(lanes=8, strips=3, rows=4)
+AVX512 = Blocking(lanes=16, strips=3, rows=8, tile_keys=96)
+NEON = Blocking(lanes=4, strips=4, rows=4)
+
+
+class Target(NamedTuple):
+    """A CPU in LLVM's terms."""
+
+    triple: str
+    cpu: str
+    features: str
+    blocking: Blocking
+
+
+def blocking_for(triple: str, cpu: str, features: Mapping[str, bool]) -> Blocking:
+    if triple.startswith(("aarch64", "arm64")):
+        return NEON
+    if features.get("avx512f"):
+        return AVX512
+    if features.get("avx"):
+        return AVX2_ZEN if cpu.startswith("znver") or not features.get("fma") else AVX2
+    return SSE

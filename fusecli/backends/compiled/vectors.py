@@ -1,0 +1,85 @@
+"""Vector routines that know nothing of attention."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from fusecli.backends.compiled.ir import Function, Value
+
+# The minimax polynomial of 2^f on [-1/2, 1/2], highest power first. Its relative error is 9e-8.
+_EXP2_COEFFICIENTS = (0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0)
+# Adding this rounds a float32 to an integer, which lands in the lowest bits of the sum.
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+_EXPONENT_BIAS, _MANTISSA_BITS = 127, 23
+_FLUSH_TO_ZERO = 0x8000
+# Rounding grows with the length of a running sum, so a longer one is added up in spans.
+_SPAN_TERMS = 64
+
+
+def exp2(x: Value, gain_bits: int = 0) -> Value:
+    """2^(x + gain_bits) for x <= 0. It is exact at integers, 0 where it underflows, and NaN at -inf."""
+    rounder = _ROUNDER + _EXPONENT_BIAS + gain_bits
+    rounded = x + rounder
+    fraction = x - (rounded - rounder)
+    power = x.like(_EXP2_COEFFICIENTS[0])
+    for coefficient in _EXP2_COEFFICIENTS[1:]:
+        power = power.math("fmuladd", fraction, coefficient)
+    exponent = rounded.cast("bitcast", "i32").max(_ROUNDER_BITS)
+    return power * exponent.apply("shl", _MANTISSA_BITS).cast("bitcast", "float")
+
+
+def multiply(
+    rows: Sequence[Value], stride: int, panels: Sequence[Value], lanes: int, depth: Value | int
+) -> list[Value]:
+    """A block of a matrix product, in registers: Σ row[k * stride] * panel[k, :lanes], for each panel and each row."""
+    code = rows[0].code
+    sums = [code.constant(0, lanes=lanes)] * (len(panels) * len(rows))
+    if isinstance(depth, int) and depth > _SPAN_TERMS:
+        with code.loop(depth, _SPAN_TERMS, carry=sums) as first:
+            rows, panels = [row + first * stride for row in rows], [panel + first * lanes for panel in panels]
+            span = multiply(rows, stride, panels, lanes, (code.index(depth) - first).min(_SPAN_TERMS))
+            sums[:] = [total + part for total, part in zip(sums, span, strict=True)]
+        return sums
+    state = [code.index(0), *sums]
+    with code.loop(depth * lanes, lanes, carry=state) as in_panel:
+        in_row, *sums = state
+        vectors = [(panel + in_panel).load(lanes) for panel in panels]
+        for i, row in enumerate(rows):
+            factor = (row + in_row).load().broadcast(lanes)
+            for j, vector in enumerate(vectors):
+                at = j * len(rows) + i
+                sums[at] = vector.math("fmuladd", factor, sums[at])
+        state[:] = [(in_row + stride).opaque(), *sums]
+    return sums
+
+
+def transpose(lines: Sequence[Value]) -> Sequence[Value]:
+    """A square of side 4 or 1."""
+    if len(lines) == 1:
+        return lines
+    a, b, c, d = lines
+    pairs = [(a.shuffle(b, half), c.shuffle(d, half)) for half in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    return [ab.shuffle(cd, half) for ab, cd in pairs for half in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+@contextmanager
+def pieces(code: Function, length: int, size: int) -> Iterator[Value]:
+    """Loops over the starts of whole pieces that cover `length`. The last steps back rather than pass the end."""
+    with code.loop(length, size) as start:
+        yield start.min(length - size) if length % size else start
+
+
+@contextmanager
+def subnormals_flushed(code: Function, triple: str) -> Iterator[None]:
+    """x86 can take a hundred cycles over a subnormal result. The thread's own setting is restored afterwards."""
+    if not triple.startswith("x86"):
+        yield
+        return
+    control = code.emit("i32*", "alloca i32")
+    address = control.cast("bitcast", "i8*")
+    code.call("void", "llvm.x86.sse.stmxcsr", address)
+    saved = control.load()
+    control.store(saved.apply("or", _FLUSH_TO_ZERO))
+    code.call("void", "llvm.x86.sse.ldmxcsr", address)
+    yield
+    control.store(saved)
+    code.call("void", "llvm.x86.sse.ldmxcsr", address)
