@@ -29,7 +29,7 @@ def prepare(heads: int, width: int, shared: bool, *, blocking: Blocking | None =
 
     Raises ImportError or OSError where llvmlite cannot be loaded, or the system forbids executable memory.
     """
-    shape = Shape(1 if shared else heads, width, shared)
+    shape = Shape(1 if shared else int(heads), int(width), shared)
     if (shape, blocking) not in _kernels:
         with _compiling:
             if (shape, blocking) not in _kernels:
