@@ -1,0 +1,299 @@
+"""The compiled attention kernel against the definition in float64."""
+
+import ctypes
+import mmap
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from fusecli.backends.compiled import jit, target
+from fusecli.backends.compiled.attention import attend, prepare
+from fusecli.backends.compiled.kernel import Shape, scratch_floats, write_kernel
+
+EPSILON = float(np.finfo(np.float32).eps)
+BLOCKINGS = ["SSE", "AVX2_ZEN", "AVX2", "AVX512", "NEON"]
+# On both sides of the ends of strips, register blocks and tiles.
+QUERY_COUNTS = [1, 0, 49, 3, 8, 9, 16, 17, 24, 33, 48, 0, 97, 5]
+KEY_COUNTS = [1, 7, 40, 0, 2, 3, 95, 96, 97, 127, 128, 0, 129, 300]
+
+both_layouts = pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
+
+
+class Call(NamedTuple):
+    queries: np.ndarray
+    keys_values: np.ndarray
+    query_counts: np.ndarray
+    key_counts: np.ndarray
+    heads: int
+    shared: bool
+
+    def rows(self):
+        queries = np.split(self.queries, np.cumsum(self.query_counts)[:-1])
+        keys_values = np.split(self.keys_values, np.cumsum(self.key_counts)[:-1])
+        for q, kv in zip(queries, keys_values, strict=True):
+            yield Call(q, kv, np.array([len(q)]), np.array([len(kv)]), self.heads, self.shared)
+
+
+def random_call(query_counts, key_counts, heads=3, width=32, shared=False):
+    rng = np.random.default_rng(0)
+    queries = rng.standard_normal((sum(query_counts), heads * width), np.float32) * (2 / width) ** 0.5
+    keys_values = rng.standard_normal((sum(key_counts), width if shared else 2 * heads * width), np.float32)
+    return Call(queries, keys_values, np.array(query_counts, np.int64), np.array(key_counts, np.int64), heads, shared)
+
+
+def call_with_scores(scores, values):
+    """One query, whose scores are exactly these."""
+    keys_values = np.stack([scores, values], axis=1).astype(np.float32)
+    return Call(np.ones((1, 1), np.float32), keys_values, np.array([1]), np.array([len(scores)]), 1, False)
+
+
+def definition(call, dtype):
+    mixed, log_totals = [], []
+    width = call.queries.shape[1] // call.heads
+    for row in call.rows():
+        if not len(row.keys_values):
+            mixed.append(np.zeros(row.queries.shape))
+            log_totals.append(np.full((len(row.queries), call.heads), -np.inf))
+            continue
+        q, kv = (x.astype(dtype).reshape(len(x), x.shape[1] // width, width).swapaxes(0, 1) for x in row[:2])
+        k, v = (kv, kv) if call.shared else np.split(kv, 2)
+        scores = q @ k.swapaxes(1, 2)
+        peak = scores.max(-1, keepdims=True)
+        weights = np.exp2(scores - peak)
+        total = weights.sum(-1, keepdims=True)
+        mixed.append((weights @ v / total).swapaxes(0, 1).reshape(row.queries.shape))
+        log_totals.append((peak + np.log2(total))[..., 0].T)
+    return np.concatenate(mixed), np.concatenate(log_totals)
+
+
+def assert_as_accurate_as_float32(call, blocking=None):
+    results = attend(*call, blocking=blocking)
+    for result, single, exact in zip(results, definition(call, np.float32), definition(call, np.float64), strict=True):
+        assert (result.dtype, result.shape) == (np.float32, exact.shape)
+        finite = np.isfinite(exact)
+        np.testing.assert_array_equal(result[~finite], exact[~finite])
+        result, single, exact = result[finite], single[finite], exact[finite]
+        norm = np.linalg.norm
+        assert norm(result - exact) <= 2 * norm(single - exact) + EPSILON * norm(exact)
+
+
+def assert_identical(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result, wanted)
+
+
+@pytest.mark.parametrize("name", BLOCKINGS)
+@pytest.mark.parametrize(("width", "shared"), [(3, False), (30, False), (33, True), (131, True)])
+def test_each_blocking(name, width, shared):
+    assert_as_accurate_as_float32(random_call(QUERY_COUNTS, KEY_COUNTS, 3, width, shared), getattr(target, name))
+
+
+@both_layouts
+@pytest.mark.parametrize(("heads", "width"), [(1, 1), (5, 2), (2, 4), (7, 5), (8, 32), (2, 65), (1, 385), (1, 3001)])
+def test_widths_and_heads(heads, width, shared):
+    assert_as_accurate_as_float32(random_call(QUERY_COUNTS, KEY_COUNTS, heads, width, shared))
+
+
+@both_layouts
+@pytest.mark.parametrize("steepness", [0, 1e-3, 30, 2e3])
+def test_flat_and_steep_scores(steepness, shared):
+    call = random_call([40, 17], [500, 33], shared=shared)
+    assert_as_accurate_as_float32(call._replace(queries=call.queries * steepness))
+
+
+@pytest.mark.parametrize("steepness", [1, 10])
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_tiny_and_huge_values(size, steepness):
+    call = random_call([40], [1000])
+    call.queries[:] *= steepness
+    call.keys_values[:, 96:] *= size
+    assert_as_accurate_as_float32(call)
+
+
+def test_100_000_keys():
+    call = random_call([16], [100_000], heads=1)
+    call.keys_values[:, 32:] += 3
+    assert_as_accurate_as_float32(call)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+@pytest.mark.parametrize(("first", "last"), [(0, 0), (0, 3), (-1e4, 1e4), (1e4, -1e4), (-1e4, -9990)])
+def test_100_000_keys_on_a_ramp(first, last, size):
+    call = call_with_scores(np.linspace(first, last, 100_000), np.linspace(size / 2, size, 100_000))
+    for result, exact in zip(attend(*call), definition(call, np.float64), strict=True):
+        np.testing.assert_allclose(result, exact, rtol=1e-6)
+
+
+def test_a_huge_value_counts_by_its_tiny_weight():
+    for score, expected in [(-120, 1e30 * 2.0**-120), (-300, 1e-30)]:
+        mixed, _ = attend(*call_with_scores([0, score], [1e-30, 1e30]))
+        np.testing.assert_allclose(mixed, expected, rtol=1e-6)
+
+
+def test_finite_scores_of_any_size_pick_the_highest():
+    sizes = np.outer(2.0 ** np.arange(8, 125), [1 - EPSILON, 1, 1 + EPSILON, 1.5]).astype(np.float32).ravel()
+    for size in sizes:
+        for scores in ([-size, 0, -size], [-size, size, 0], [-2 * size, -size, -2 * size]):
+            mixed, log_total = attend(*call_with_scores(scores, [5, 1, 7]))
+            np.testing.assert_allclose([mixed.item(), log_total.item()], [1, scores[1]], rtol=2 * EPSILON)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("key", [0, 150, 298])
+@pytest.mark.parametrize("place", ["query", "key", "value"])
+def test_a_bad_number_spoils_its_row_and_no_other(place, key, bad):
+    call = random_call([5, 19, 5], [9, 299, 9])
+    call.queries[:] = abs(call.queries)
+    clean = attend(*call)
+    if place == "query":
+        call.queries[5:24, 1] = bad
+    else:
+        call.keys_values[9 + key, 1 if place == "key" else 97] = bad
+    results = attend(*call)
+    assert not np.isfinite(results[0][5:24, 1]).any()
+    assert place == "value" or np.isnan(results[1][5:24, 0]).all()
+    assert_identical([x[np.r_[:5, 24:29]] for x in results], [x[np.r_[:5, 24:29]] for x in clean])
+
+
+@pytest.mark.parametrize("key", [1e30, -1e30])
+def test_an_overflowing_score_gives_nan(key):
+    call = call_with_scores([0, key, 0], [1, 2, 3])
+    assert np.isnan(attend(*call._replace(queries=call.queries * 1e30))).all()
+
+
+@both_layouts
+def test_a_row_is_the_same_alone(shared):
+    call = random_call(QUERY_COUNTS, KEY_COUNTS, shared=shared)
+    alone = zip(*(attend(*row) for row in call.rows()), strict=True)
+    assert_identical(attend(*call), map(np.concatenate, alone))
+
+
+def test_no_rows():
+    mixed, log_total = attend(*random_call([], []))
+    assert (mixed.shape, log_total.shape) == ((0, 96), (0, 3))
+
+
+def test_strided_inputs():
+    call = random_call([9], [11])
+    assert_identical(attend(*call._replace(queries=np.asfortranarray(call.queries))), attend(*call))
+
+
+def test_subnormals_work_again_afterwards():
+    attend(*random_call([1], [1]))
+    assert np.float32(1e-30) * np.float32(1e-10) > 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"queries": np.zeros((5, 96))},
+        {"queries": np.zeros(5, np.float32)},
+        {"heads": 5},
+        {"heads": 0},
+        {"shared": True},
+        {"query_counts": np.array([2, 4])},
+        {"query_counts": np.array([5])},
+        {"key_counts": np.array([10, -1])},
+    ],
+)
+def test_arguments_that_disagree_are_refused(change):
+    with pytest.raises(ValueError):
+        attend(*random_call([2, 3], [4, 5])._replace(**change))
+
+
+def fenced(array, side):
+    """A copy that touches an unreadable page on one side."""
+    page = mmap.PAGESIZE
+    size = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for fence in (0, page + size):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), ctypes.c_size_t(page), 0) == 0
+    start = page if side == "start" else page + size - array.nbytes
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[:] = array
+    return copy
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("name", BLOCKINGS)
+@pytest.mark.parametrize(("width", "shared"), [(3, False), (30, False), (33, True), (131, True)])
+def test_stays_inside_its_arrays_and_needs_no_clean_scratch(name, width, shared, side):
+    kernel = prepare(3, width, shared, blocking=getattr(target, name))
+    for queries, keys in [(1, 1), (15, 127), (47, 130), (49, 5)]:
+        call = random_call([queries], [keys], 3, width, shared)
+        shapes = [call.queries.shape, (queries, 3), (queries, 3), scratch_floats(kernel.shape, kernel.blocking, keys)]
+        written = [np.full(shape, np.nan, np.float32) for shape in shapes]
+        starts = [np.array([0, queries * 3 if shared else queries]), np.array([0, keys])]
+        arrays = [fenced(array, side) for array in (*call[:2], *written, *starts)]
+        kernel.run(*(array.ctypes.data for array in arrays), 1)
+        np.testing.assert_array_equal(arrays[2], attend(*call, blocking=kernel.blocking)[0])
+
+
+def test_threads_share_one_compilation():
+    calls = [random_call([30 + i], [200], width=19) for i in range(16)]
+    with ThreadPoolExecutor(8) as pool:
+        kernels = list(pool.map(lambda _: prepare(3, 19, False), calls))
+        results = list(pool.map(lambda call: attend(*call), calls))
+    assert all(kernel is kernels[0] for kernel in kernels)
+    for call, result in zip(calls, results, strict=True):
+        assert_identical(result, attend(*call))
+
+
+FORK_WHILE_COMPILING = """
+import os, signal, sys, threading
+import numpy as np
+from fusecli.backends.compiled import attention
+
+def works(width):
+    ones = np.ones((2, width), np.float32)
+    return np.allclose(attention.attend(ones, ones, np.array([2]), np.array([2]), 1, True)[0], 1)
+
+assert "llvmlite" not in sys.modules
+assert works(4)
+thread = threading.Thread(target=works, args=[5])
+thread.start()
+while thread.is_alive() and not attention._compiling.locked():
+    pass
+if os.fork() == 0:
+    signal.alarm(30)
+    os._exit(0 if works(4) and works(5) and works(6) else 1)
+assert os.wait()[1] == 0 and works(7)
+"""
+
+
+def test_fork_while_another_thread_compiles():
+    subprocess.run([sys.executable, "-c", FORK_WHILE_COMPILING], cwd=Path(__file__).parents[1], check=True, timeout=60)
+
+
+@pytest.mark.parametrize("shape", [Shape(8, 32, False), Shape(1, 385, True)])
+@pytest.mark.parametrize(
+    ("triple", "cpu", "name"),
+    [
+        ("x86_64-linux-gnu", "x86-64", "SSE"),
+        ("x86_64-linux-gnu", "znver3", "AVX2_ZEN"),
+        ("x86_64-linux-gnu", "haswell", "AVX2"),
+        ("x86_64-linux-gnu", "x86-64-v4", "AVX512"),
+        ("aarch64-linux-gnu", "neoverse-n1", "NEON"),
+        ("arm64-apple-darwin", "apple-m1", "NEON"),
+    ],
+)
+def test_products_stay_in_registers(triple, cpu, name, shape):
+    jit.llvm.initialize_all_targets()
+    jit.llvm.initialize_all_asmprinters()
+    other = target.Target(triple, cpu, "", getattr(target, name))
+    try:
+        machine = jit.target_machine(other)
+    except RuntimeError:
+        pytest.skip(f"this llvmlite cannot compile for {triple}")
+    assembly = machine.emit_assembly(jit.llvm.parse_assembly(str(write_kernel(shape, other))))
+    inner_loops = re.findall(r"^(\.?LBB\w+):\n((?:[ \t].*\n)+?)\t(?:j\w+|b\.\w+)\t\1$", assembly, re.MULTILINE)
+    multiplies, shifts = re.compile("fmadd|fmla|mulps"), re.compile(r"pslld|shl.*#23")
+    products = [body for _, body in inner_loops if len(multiplies.findall(body)) >= 8 and not shifts.search(body)]
+    assert len(products) == 4
+    assert not any(re.search(r"%rsp|\[sp|\[x29, #-", body) for body in products)
