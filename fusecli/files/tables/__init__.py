@@ -1,0 +1,1 @@
+"""Reading CSV tables, and writing results as CSV or Parquet."""
