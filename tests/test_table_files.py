@@ -274,7 +274,7 @@ def test_parquet_holds_every_kind_of_column(written, monkeypatch):
 def test_results_without_rows(written):
     columns = {"id": text_tensor([]), "x": tensor_of(np.empty((0, 2), "f4"))}
     assert written(write_csv, columns) == ('\ufeff"id","x_0","x_1"\n'.encode(), 0)
-    table = pq.ParquetFile(io.BytesIO(written(write_parquet, columns, {})[0])).read()
+    table = pq.read_table(io.BytesIO(written(write_parquet, columns, {})[0]))
     assert table.to_pydict() == {"id": [], "x": []}
     assert table["x"].type == pa.list_(pa.float32(), 2)
 
@@ -312,7 +312,7 @@ def test_floats_come_back_from_csv(written, read, monkeypatch, dtype):
     values = np.frombuffer(np.random.default_rng(0).bytes(6000 * int(dtype[1])), dtype).reshape(-1, 3)
     data, _ = written(write_csv, {"x": tensor_of(values)})
     ours = np.stack([column.typed().values() for column in read(data).values()], 1)
-    theirs = pd.read_csv(io.BytesIO(data), float_precision="round_trip")
+    theirs = pd.read_csv(io.BytesIO(data))
     assert list(theirs) == ["x_0", "x_1", "x_2"]
     np.testing.assert_array_equal(ours.astype(dtype), values)
     np.testing.assert_array_equal(theirs.to_numpy(dtype), values)

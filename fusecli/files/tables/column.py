@@ -26,7 +26,7 @@ _GROUPED = r"\d{1,3}(?:(?:(?:,\d\d)*[,'\x{2019}\pZ]\d{3})+(?:[.,]\d+)?|(?:\.\d{3
 _DECORATION = r"[-+()%\x{2212}\p{Sc}\pZ]*"
 _DISPLAYED_NUMBER = rf"{_DECORATION}(?:{_NUMBER.format('.,')}|{_GROUPED}){_DECORATION}"
 _MOST_NUMBERED_CLASSES = 30
-_GLANCED_ROWS = 64
+_SAMPLED_ROWS = 256
 _NAN = text_array(["nan"])[0]
 
 
@@ -50,7 +50,7 @@ class Column(TextTensor):
         return self._typed
 
     def _texts(self) -> pa.Array:
-        chunks = pc.utf8_trim_whitespace(self._cells).chunks or [text_array([])]
+        chunks = pc.utf8_trim_whitespace(self._cells).cast(pa.large_string()).chunks or [text_array([])]
         return unescape_formulas(pa.concat_arrays(chunks))  # combine_chunks imports pandas if there are no rows
 
     def _padded(self) -> np.ndarray:
@@ -60,7 +60,9 @@ class Column(TextTensor):
         if width * len(texts) > max(limits.EXPANSION_FLOOR_BYTES, limits.EXPANSION * self._table.nbytes):
             problem = f"and padding every row to its length would take {size_text(width * len(texts))}"
             raise self._error(pc.equal(lengths, pc.max(lengths)), problem, "Shorten it.")
-        return np.frombuffer(text_bytes(pc.ascii_rpad(texts, width, "\0")), f"S{width}")
+        if pc.min(lengths).as_py() != width:
+            texts = pc.ascii_rpad(texts, width, "\0")
+        return np.frombuffer(text_bytes(texts), f"S{width}")
 
     @cached_property
     def _typed(self) -> Tensor:
@@ -104,14 +106,15 @@ class Column(TextTensor):
 
     def _check_is_text(self, texts: pa.Array) -> None:
         """Measurements with a flaw must not pass for the names of classes."""
-        distinct = pc.value_counts(texts.filter(pc.invert(_matches(texts, _MISSING))))
-        values, counts = distinct.field("values"), distinct.field("counts")
-        is_numeric = _matches(values, _DISPLAYED_NUMBER)
-        numbers, number_rows = values.filter(is_numeric), pc.sum(counts.filter(is_numeric), min_count=0).as_py()
-        if 2 * number_rows <= pc.sum(counts).as_py() or _matches(numbers, _ZERO_PADDED).true_count:
+        sample = texts.take(number_array(np.arange(0, len(texts), 1 + len(texts) // _SAMPLED_ROWS)))
+        if 2 * _matches(sample, f"{_DISPLAYED_NUMBER}|{_MISSING}").false_count > len(sample):
             return
-        are_few = len(numbers) <= min(_MOST_NUMBERED_CLASSES, number_rows / 2)
-        if is_numeric.false_count and are_few and _all_match(numbers, _INTEGER):
+        present = texts.filter(pc.invert(_matches(texts, _MISSING)))
+        numbers = present.filter(_matches(present, _DISPLAYED_NUMBER))
+        if 2 * len(numbers) <= len(present) or _matches(present, _ZERO_PADDED).true_count:
+            return
+        are_few = len(numbers.unique()) <= min(_MOST_NUMBERED_CLASSES, len(numbers) / 2)
+        if len(numbers) < len(present) and are_few and _all_match(numbers, _INTEGER):
             return  # classes such as 1, 2, 3, 4a
         readable = [_matches(texts, _READABLE.format(mark)) for mark in self._table.decimal_marks]
         raise self._error(
@@ -137,7 +140,7 @@ def _matches(texts: pa.Array, pattern: str) -> pa.Array:
 
 def _all_match(texts: pa.Array, pattern: str) -> bool:
     """The first rows settle most columns."""
-    return not any(_matches(part, pattern).false_count for part in (texts[:_GLANCED_ROWS], texts[_GLANCED_ROWS:]))
+    return not any(_matches(part, pattern).false_count for part in (texts[:_SAMPLED_ROWS], texts[_SAMPLED_ROWS:]))
 
 
 def _proves_mark(numbers: pa.Array, mark: str) -> bool:

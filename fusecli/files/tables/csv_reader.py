@@ -1,8 +1,10 @@
 """CSV and TSV files as spreadsheets, R and pandas save them."""
 
+import os
 import re
 from codecs import BOM_UTF8
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
@@ -10,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from fusecli.base.errors import FileError, blame_file
+from fusecli.base.errors import FileError, os_errors_as
 from fusecli.base.text import counted
 from fusecli.files.source import Source, check_tensor_count
 from fusecli.files.stores import OpenFile
@@ -27,7 +29,7 @@ _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 def read_csv(source: Source, file: OpenFile) -> None:
     """Add a `Column` for each column of the file."""
-    with blame_file(file.path):
+    with os_errors_as(file.path):
         data = _read_text(file)
         if declared := re.match(rb'"?sep=([\t,;|:])"?\1* *(?=[\r\n])', data):
             data, separator = data[declared.end() :], declared[1].decode()
@@ -38,8 +40,7 @@ def read_csv(source: Source, file: OpenFile) -> None:
         names = _column_names(header)
 
         def line_of(row: int) -> int:
-            body = (record for record in records(data, separator) if record.line > header.line)
-            return next(islice(body, row, None)).line
+            return next(islice(_rows(data, separator, header), row, None)).line
 
         cells = _parse_regular(data, separator, header, names) or _parse_by_record(data, separator, header, names)
         table = Table(file.path, len(data), "." if separator == "," else ".,", line_of, [])
@@ -50,13 +51,15 @@ def read_csv(source: Source, file: OpenFile) -> None:
 
 
 def _read_text(file: OpenFile) -> bytes:
-    content = bytearray(file.status.st_size)
-    file.read(0, memoryview(content))
-    data = bytes(content).removeprefix(BOM_UTF8)
+    file.was_read = True
+    with open(file.descriptor, "rb", buffering=0, closefd=False) as stream:
+        stream.seek(len(BOM_UTF8) if os.pread(file.descriptor, len(BOM_UTF8), 0) == BOM_UTF8 else 0)
+        data = stream.readall()
     if data.startswith(_WORKBOOK_SIGNATURES):
         raise FileError("this is a workbook (such as .xlsx) or a zip archive, not CSV", _SAVE_AS)
     try:
-        data.decode()
+        if not data.isascii():
+            data.decode()
         address = data.find(0)
     except UnicodeDecodeError as error:
         address = error.start
@@ -106,8 +109,9 @@ def _column_names(header: Record) -> list[str]:
 
 
 def _parse_regular(data: bytes, separator: str, header: Record, names: list[str]) -> list[pa.ChunkedArray] | None:
-    """The fast way, if every row is as long as the header and has its values under names."""
-    keys = [str(place) for place in range(len(header.cells))]
+    """The fast way, if the rows are equally long and have their values under names."""
+    first_row = next(_rows(data, separator, header), header)
+    keys = [str(place) for place in range(max(len(names), len(first_row.cells)))]
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(data),
@@ -117,7 +121,7 @@ def _parse_regular(data: bytes, separator: str, header: Record, names: list[str]
                 newlines_in_values=True,
                 invalid_row_handler=lambda row: "error" if row.text.replace(separator, "").strip() else "skip",
             ),
-            pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(keys, pa.large_string())),
+            pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(keys, pa.string())),
         )
     except pa.ArrowInvalid:
         return None
@@ -135,9 +139,7 @@ def _parse_by_record(data: bytes, separator: str, header: Record, names: list[st
     """The way that knows lines, and lets rows differ in their empty trailing cells."""
     width, values = len(names), []
     gaps = _unnamed_places(names, width)
-    for line, _, cells in records(data, separator):
-        if line <= header.line:
-            continue
+    for line, _, cells in _rows(data, separator, header):
         if len(cells) < width:
             raise FileError(
                 f"line {line} has {counted(len(cells), 'value')}, and the header on line {header.line} has {width}: "
@@ -154,6 +156,10 @@ def _parse_by_record(data: bytes, separator: str, header: Record, names: list[st
                 )
         values += cells[:width]
     return [pa.chunked_array([text_array(values[place::width])]) for place in range(width)]
+
+
+def _rows(data: bytes, separator: str, header: Record) -> Iterator[Record]:
+    return (record for record in records(data, separator) if record.line > header.line)
 
 
 def _unnamed_places(names: list[str], width: int) -> list[int]:

@@ -9,7 +9,7 @@ from fusecli.files.tables.arrays import read_rows, text_array
 from fusecli.files.tables.blocks import row_blocks
 from fusecli.files.tensors import Tensor
 
-_BLOCK_ELEMENTS = 1 << 21
+_BLOCK_ELEMENTS = 1 << 20
 
 
 def write_parquet(descriptor: int, columns: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
