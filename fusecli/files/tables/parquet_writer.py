@@ -34,6 +34,7 @@ def write_parquet(descriptor: int, columns: Mapping[str, Tensor], metadata: Mapp
             use_dictionary=compressible,
             write_statistics=[path for path, tensor in by_path.items() if len(tensor.shape) == 1],
             write_batch_size=1 << 16,
+            memory_pool=pa.system_memory_pool(),  # the default pool holds on to tens of megabytes
         ) as writer,
     ):
         for rows in row_blocks(columns.values(), _BLOCK_ELEMENTS):
