@@ -15,6 +15,8 @@ def main() -> NoReturn:
     handle_signals(stop)
     # Workers are the threads, each with a BLAS of one thread. BLAS reads these once, when NumPy is imported.
     os.environ.update(dict.fromkeys(_BLAS_THREADS, "1"))
+    # torch's idle threads would spin, which makes `fit` many times slower beside any other busy process.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Imports make many objects and no garbage; so it is looked for less often than usual.
     gc.set_threshold(200_000)
     for name in ("stdin", "stdout", "stderr"):

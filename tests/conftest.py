@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, settings
 from fusecli.backends.base import Budget
 from fusecli.backends.choice import start_backend
 from fusecli.cli.app import run
-from fusecli.rows import feature
+from fusecli.rows import padding
 
 ROOT = Path(__file__).parent.parent
 FUSECLI = [sys.executable, "-m", "fusecli"]
@@ -86,10 +86,10 @@ def place(request):
 def everywhere(request, place, monkeypatch):
     """Flags for each backend, with blocks that hold a small file whole, a few of its rows, or part of a row."""
     budgets = {
-        "few-rows": Budget(tile=400, block=3000, scores=200, keys=16, total_bytes=1 << 30),
-        "split-rows": Budget(tile=20, block=100, scores=12, keys=3, total_bytes=1 << 30),
+        "few-rows": Budget(tile=400, block=3000, scores=200, tokens=16, total_bytes=1 << 30),
+        "split-rows": Budget(tile=20, block=100, scores=12, tokens=3, total_bytes=1 << 30),
     }
     if request.param in budgets:
         monkeypatch.setattr(start_backend(*place), "budget", budgets[request.param])
-        monkeypatch.setattr(feature, "MASK_TILE", budgets[request.param].scores // 2)
+        monkeypatch.setattr(padding, "MASK_TILE", budgets[request.param].scores // 2)
     return ["--backend", place[0], "--device", place[1]]

@@ -116,7 +116,6 @@ def test_shapes_and_values(form):
         assert {name: (tensor.shape, as_lists(tensor)) for name, tensor in tensors.items()} == want
         return
     with opened(save(form, table)) as source:
-        assert not source.files[0].was_read
         assert {name: (tensor.shape, as_lists(tensor)) for name, tensor in source.tensors.items()} == want
         assert source.tensors["steps"].mean_steps == pytest.approx(1, abs=0.2)
     with opened(save(form, table[:0])) as source:

@@ -24,7 +24,7 @@ def files():
 def small_blocks(monkeypatch):
     """A torch backend of its own, which cuts the input into ten blocks."""
     backend = torch_backend.TorchBackend("cpu")
-    backend.budget = Budget(tile=120, block=120, scores=120, keys=4, total_bytes=1 << 30)
+    backend.budget = Budget(tile=120, block=120, scores=120, tokens=4, total_bytes=1 << 30)
     monkeypatch.setattr(
         "fusecli.engine.job.start_backend", lambda *place: start_backend(*CPU) if place == CPU else backend
     )

@@ -281,7 +281,6 @@ def test_names_attributes_and_other_types():
     }
     with opened() as source:
         assert source.metadata == {"model": "uni", "fixed": "é", "size": "256", "zoom": "0.5"}
-        assert not source.files[0].was_read
 
 
 def test_nothing_leads_to_another_file():

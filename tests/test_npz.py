@@ -79,11 +79,10 @@ def test_scalars_empty_arrays_and_long_headers(path, values):
 
 
 @pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
-def test_each_npy_version_and_its_header_size(version):
+def test_each_npy_version(version):
     with open("x.npy", "wb") as file:
         np.lib.format.write_array(file, X, version)
     with opened("x.npy") as source:
-        assert source.header_size == os.path.getsize("x.npy") - X.nbytes and not source.files[0].was_read
         assert np.array_equal(source.tensors["arr_0"].values(), X)
 
 
@@ -102,7 +101,7 @@ def test_strings(path):
         for values in (np.array(texts, "U"), np.array(texts, ">U4"), np.array(encoded, "S")):
             assert loaded(save(path, values)).tolist() == encoded
     with opened(save(path, np.array("é"))) as source:
-        assert source.tensors["arr_0"].values().tolist() == "é".encode() and not source.header_size
+        assert source.tensors["arr_0"].values().tolist() == "é".encode()
 
 
 @in_each_file

@@ -159,7 +159,6 @@ def test_tensors_and_arrays_stay_in_the_file(way):
     content = {"tensor": X} | ({"array": X.numpy()} if way == "plain4" else {})
     with opened(saved(content, way)) as source:
         assert all(tensor.store is source.files[0] for tensor in source.tensors.values())
-        assert not source.files[0].was_read
 
 
 @pytest.mark.parametrize("content", [{"a": X}, {"a": X, "b": Y}], ids=["one", "two"])

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from reference import assert_close, output_of, random_mask, random_tensors, random_weights, weights_flags
 
 from fusecli.fusion import plan as fuse
-from fusecli.fusion.shortcuts.strategy import Sizes, Strategy, cheapest
+from fusecli.fusion.shortcuts.cost import cheapest, cost
+from fusecli.fusion.shortcuts.strategy import Sizes, Strategy
 
 HIDDEN, HEADS = 24, 3
 SHAPES = {
@@ -64,7 +65,7 @@ class Problem:
 
     def outputs(self, narrows, monkeypatch, *flags):
         for strategy in strategies_for(self.key_tokens, narrows):
-            monkeypatch.setattr(fuse, "cheapest", lambda sizes, strategy=strategy: (strategy, 1.0))
+            monkeypatch.setattr(fuse, "cheapest", lambda sizes, strategy=strategy: strategy)
             output = output_of("fuse", self.tensors, *self.flags, *flags)
             yield strategy, (output["fused"], output["attention"])
 
@@ -109,14 +110,15 @@ def test_every_strategy_is_exact_in_float64(shapes, monkeypatch):
 @settings(max_examples=200)
 @given(
     rows=st.integers(0, 10**6),
-    features=st.lists(st.tuples(st.integers(1, 5000), st.integers(1, 2048)), min_size=1, max_size=4),
+    features=st.lists(st.tuples(st.integers(1, 5000), st.integers(1, 2048)), min_size=2, max_size=4),
     hidden=st.sampled_from([8, 64, 1024]),
     residual=st.booleans(),
 )
 def test_the_strategy_that_is_chosen_is_among_those_tested(rows, features, hidden, residual):
     tokens, widths = zip(*features, strict=True)
-    strategy, cost = cheapest(Sizes(rows, tokens, widths, hidden, 8, residual))
-    assert strategy in strategies_for(sum(tokens[1:]), [strategy.narrow]) and cost >= 0
+    sizes = Sizes(rows, tokens, widths, hidden, 8, residual, has_one_key=sum(tokens[1:]) == 1)
+    strategy = cheapest(sizes)
+    assert strategy in strategies_for(sum(tokens[1:]), [strategy.narrow]) and cost(strategy, sizes) >= 0
     assert all(width < hidden for width, narrow in zip(widths, strategy.narrow, strict=True) if narrow)
 
 
@@ -130,5 +132,5 @@ def test_the_strategy_that_is_chosen_is_among_those_tested(rows, features, hidde
     ],
 )
 def test_the_shortcut_that_pays_is_chosen(tokens, widths, hidden, expected):
-    strategy, _ = cheapest(Sizes(100_000, tokens, widths, hidden, 8, True))
+    strategy = cheapest(Sizes(100_000, tokens, widths, hidden, 8, True, has_one_key=tokens[1] == 1))
     assert {name: getattr(strategy, name) for name in expected} == expected

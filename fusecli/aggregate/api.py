@@ -18,6 +18,7 @@ from fusecli.base.dtypes import F16, F32, F64, DType, from_common_name
 from fusecli.base.errors import InputError
 from fusecli.base.minifloats import decode
 from fusecli.base.spelling import options_as_arguments
+from fusecli.base.text import listed, shape_text
 from fusecli.files.tensors import RAGGED
 from fusecli.rows.arrays import padded, rows_of_array, zeroes_empty_rows
 from fusecli.rows.feature import check_same_rows
@@ -57,7 +58,9 @@ def aggregate_multiscale(
     are cut into rows by `offsets` or `lengths`. With `segments`, the result has a row for each segment of each row.
     """
     arrays: Any = lstm_output if isinstance(lstm_output, (list, tuple)) else [lstm_output]
-    kinds = tuple([(type(array), getattr(array, "shape", None), getattr(array, "dtype", None)) for array in arrays])
+    kinds: Any = tuple(
+        [(type(array), getattr(array, "shape", None), getattr(array, "dtype", None)) for array in arrays]
+    )
     padding = Padding(mask, padding_mask, lengths, offsets, mask_stride)
     with _IN_PYTHON:
         options = (pad, normalize, normalize_each, skip, bidirectional, skip_last, truncate)
@@ -83,7 +86,12 @@ class _Plan(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _plan(
-    kinds: tuple[tuple[type, Any, Any], ...], mode: str, options: Any, combine: str, has_segments: bool, may_be_packed: bool
+    kinds: tuple[tuple[type, Any, Any], ...],
+    mode: str,
+    options: Any,
+    combine: str,
+    has_segments: bool,
+    may_be_packed: bool,
 ) -> _Plan:
     """All that follows from shapes and options. It is cached, since on small tensors it takes longer than the work."""
     segments = "segments" if has_segments else None
@@ -99,7 +107,11 @@ def _plan(
         if one.kind != "float":
             raise InputError(f"{name} is {dtype}, which can't be a feature", "Convert it to a floating-point type.")
     is_packed = [may_be_packed and recipe.rank == 3 and len(shape) == 2 for shape in shapes]
-    recipe.check_scales(names, [(0, RAGGED, s[1]) if packed else s for s, packed in zip(shapes, is_packed, strict=True)])
+    recipe.check_scales(
+        names, [(0, RAGGED, s[1]) if packed else s for s, packed in zip(shapes, is_packed, strict=True)]
+    )
+    if len({len(shape) for shape, packed in zip(shapes, is_packed, strict=True) if not packed}) > 1:
+        raise InputError(f"the scales are {listed(map(shape_text, shapes))}", "Give (batch, time, units) for each.")
     if not any(is_packed):
         check_same_rows(names, shapes)
     wide = F64 if F64 in known else F32
@@ -127,7 +139,10 @@ def _aggregate(arrays: Sequence[Array], plan: _Plan, padding: Padding, segments:
         arrays = [ops.cast(array, plan.widen_to) for array in arrays]
     each, offsets, stored_counts = real_steps_of_arrays(arrays, names, padding, is_pooled=recipe.rank == 2)
     if segments is not None:
-        each, recipe = segments_of_arrays(each, offsets, stored_counts, segments, recipe), replace(recipe, skip=0, skip_last=0)
+        each, recipe = (
+            segments_of_arrays(each, offsets, stored_counts, segments, recipe),
+            replace(recipe, skip=0, skip_last=0),
+        )
     if not zero_empty_rows and (padding.is_given or recipe.skip or recipe.skip_last):
         refuse_empty_rows(names, each, recipe, int)
     stored = list(map(partial(rows_of_array, ops=ops), arrays, each, offsets))

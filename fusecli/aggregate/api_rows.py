@@ -15,9 +15,19 @@ from fusecli.files.tensors import tensor_of
 from fusecli.rows.arrays import mask_of_array, to_host
 from fusecli.rows.feature import check_same_rows
 from fusecli.rows.packing import offsets_from
-from fusecli.rows.padding import NO_STRIDE, BoundMask, MaskKind, Stride, check_shared_time_axis, parse_stride, real_steps
+from fusecli.rows.padding import (
+    NO_STRIDE,
+    BoundMask,
+    MaskKind,
+    Stride,
+    check_shared_time_axis,
+    parse_stride,
+    real_steps,
+)
 from fusecli.rows.readers import GridReader, PackedReader
 from fusecli.rows.steps import EvenSteps, PerRow, Steps, leading_steps
+
+_KINDS: tuple[MaskKind, ...] = ("mask", "padding-mask", "lengths", "offsets")
 
 
 class Padding(NamedTuple):
@@ -41,18 +51,31 @@ def real_steps_of_arrays(
     if not padding.is_given:
         whole: list[Steps] = [EvenSteps(range(len(array)), 0, array.shape[1]) for array in arrays]
         return whole, [None] * count, [steps.counts for steps in whole]
-    strides = [_stride(one) for one in _for_each(padding.mask_stride, count, "mask_stride", isinstance(padding.mask_stride, list | tuple))]
-    given: dict[MaskKind, Any] = {
-        "mask": padding.mask, "padding-mask": padding.padding_mask, "lengths": padding.lengths, "offsets": padding.offsets
-    }  # fmt: skip
-    by_kind = {kind: _for_each(one, count, kind.replace("-", "_"), _is_list(one)) for kind, one in given.items() if one is not None}
+    strides = [
+        _stride(one)
+        for one in _for_each(padding.mask_stride, count, "mask_stride", isinstance(padding.mask_stride, list | tuple))
+    ]
+    given = dict(zip(_KINDS, padding, strict=False))
+    by_kind = {
+        kind: _for_each(one, count, kind.replace("-", "_"), _is_list(one))
+        for kind, one in given.items()
+        if one is not None
+    }
     if not by_kind and set(strides) != {NO_STRIDE}:
         raise UsageError(f"mask_stride can't be {padding.mask_stride}", "It needs a mask or lengths.")
     if "lengths" in by_kind and not _is_list(padding.lengths) and to_host(padding.lengths).max(initial=2) > 1:
-        scales = {name: (x.shape[1], stride) for name, x, stride in zip(names, arrays, strides, strict=True) if x.ndim == 3}
+        scales = {
+            name: (x.shape[1], stride) for name, x, stride in zip(names, arrays, strides, strict=True) if x.ndim == 3
+        }
         check_shared_time_axis("lengths", scales)
     found = [
-        _real_steps(array, names[i], {kind: each[i] for kind, each in by_kind.items() if each[i] is not None}, strides[i], is_pooled)
+        _real_steps(
+            array,
+            names[i],
+            {kind: each[i] for kind, each in by_kind.items() if each[i] is not None},
+            strides[i],
+            is_pooled,
+        )
         for i, array in enumerate(arrays)
     ]
     check_same_rows(names, [(steps.rows,) for steps, _, _ in found])
@@ -68,14 +91,18 @@ def _real_steps(
         offsets = offsets_from(tensor_of(to_host(given.pop(kind, ()))), kind, kind, stride, name, len(array))
         stored = leading_steps(range(len(offsets) - 1), np.diff(offsets))
     elif "offsets" in given:
-        raise InputError(f"offsets cut (all steps, units) into rows, but {name} is {shape_text(array.shape)}", "Give lengths.")
+        raise InputError(
+            f"offsets cut (all steps, units) into rows, but {name} is {shape_text(array.shape)}", "Give lengths."
+        )
     else:
         stored = EvenSteps(range(len(array)), 0, array.shape[1])
     masks = [_mask(values, kind, shape, name, stride, offsets) for kind, values in given.items()]
     return real_steps(stored.stored_rows, stored, masks, name), offsets, stored.counts
 
 
-def _mask(values: Any, kind: MaskKind, shape: tuple[int, ...], owner: str, stride: Stride, offsets: np.ndarray | None) -> BoundMask:
+def _mask(
+    values: Any, kind: MaskKind, shape: tuple[int, ...], owner: str, stride: Stride, offsets: np.ndarray | None
+) -> BoundMask:
     name = kind.replace("-", "_")
     if offsets is None:
         return mask_of_array(values, kind, name, shape, owner, stride)
@@ -86,7 +113,11 @@ def _mask(values: Any, kind: MaskKind, shape: tuple[int, ...], owner: str, strid
 
 
 def segments_of_arrays(
-    each: Sequence[Steps], offsets: Sequence[np.ndarray | None], stored_counts: Sequence[PerRow], segments: Any, recipe: Recipe
+    each: Sequence[Steps],
+    offsets: Sequence[np.ndarray | None],
+    stored_counts: Sequence[PerRow],
+    segments: Any,
+    recipe: Recipe,
 ) -> list[Steps]:
     ids, counts = to_host(segments), np.broadcast_to(stored_counts[0], each[0].rows)
     wanted = (each[0].rows, int(np.max(stored_counts[0]))) if offsets[0] is None else (int(counts.sum()),)
@@ -94,7 +125,7 @@ def segments_of_arrays(
         ids = ids.astype("f8")
     if ids.shape != wanted or not all(np.array_equal(stored_counts[0], other) for other in stored_counts):
         raise InputError(
-            f"segments is {shape_text(ids.shape)}, but the scales need {shape_text(wanted)}, and the same steps in each",
+            f"segments is {shape_text(ids.shape)}, but the scales need {shape_text(wanted)}, all alike",
             "Give an integer for each step.",
         )
     return split_segments(each, whole_numbers(ids.ravel(), "segments"), counts, recipe)[0]
@@ -109,7 +140,9 @@ def _for_each(value: Any, count: int, name: str, is_list: bool) -> Sequence[Any]
     if not is_list:
         return [value] * count
     if len(value) != count:
-        raise UsageError(f"{name} has {len(value)} entries for {count} scales", "Give one for each scale, or one for all.")
+        raise UsageError(
+            f"{name} has {len(value)} entries for {count} scales", "Give one for each scale, or one for all."
+        )
     return value
 
 

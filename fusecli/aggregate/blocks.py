@@ -48,7 +48,9 @@ class Segments:
                 f"but {entry.name} is {entry.tensor.dtype.name} {shape_text(entry.tensor.shape)}",
                 "Save the ids as a mask would be, with a negative one where a step belongs to no segment.",
             )
-        self._ids = BoundMask(entry.name, "mask", entry.tensor, readers[0], order=contents.alignment.order_of(entry.origin))
+        self._ids = BoundMask(
+            entry.name, "mask", entry.tensor, readers[0], order=contents.alignment.order_of(entry.origin)
+        )
         rows = [chunk.start + self.of_chunk(chunk)[1] for chunk in chunks_of(self._features, MASK_TILE * 16)]
         self.rows = np.concatenate([np.empty(0, "i8"), *rows])  # of the input, for each row of the result
 
@@ -66,13 +68,23 @@ class _Block(NamedTuple):
 
 
 class AggregationBlocks:
-    def __init__(self, plan: Plan, recipe: Recipe, layout: StepLayout | None, segments: Segments | None, tile: int) -> None:
-        self._plan, self._features, self._layout, self._segments, self._tile = plan, plan.features, layout, segments, tile
+    def __init__(
+        self, plan: Plan, recipe: Recipe, layout: StepLayout | None, segments: Segments | None, tile: int
+    ) -> None:
+        self._plan, self._features, self._layout, self._segments, self._tile = (
+            plan,
+            plan.features,
+            layout,
+            segments,
+            tile,
+        )
         self._result, self._ends = plan.computed[0], recipe.ends
         # Zeros at a row's ends are noticed in what is read, unless the ends aren't what is read.
         self._reads_ends = not (recipe.skip or recipe.skip_last or segments or recipe.combine == "steps")
         self._recipe = replace(recipe, skip=0, skip_last=0) if segments else recipe
-        self._read_widths = [(feature.read_with[0] if feature.read_with else feature).width for feature in self._features]
+        self._read_widths = [
+            (feature.read_with[0] if feature.read_with else feature).width for feature in self._features
+        ]
         self._width = sum([feature.width for feature in self._features])
         self._most_steps = max(1, tile // (self._width if recipe.keeps_steps else max(self._read_widths)))
         self._pooled_width = self._width * len(recipe.modes)
@@ -134,7 +146,9 @@ class AggregationBlocks:
             stored, lambda: [feature.stored_counts(rows) for feature in self._features], self._recipe, worker.ops
         )
         if self._layout:
-            self._write_steps(self._layout, block, formula.side_by_side(scales, self._recipe, self._most_steps, worker.ops), worker)
+            self._write_steps(
+                self._layout, block, formula.side_by_side(scales, self._recipe, self._most_steps, worker.ops), worker
+            )
             return
         pooled = formula.pool(scales, self._recipe, self._most_steps, worker.ops)
         values = worker.checked(self._result, pooled, partial(self._blame, block, worker))
@@ -151,14 +165,21 @@ class AggregationBlocks:
                 joined.read(span.start, span.stop).packed,
                 lambda index, steps=steps: self._blame(block, worker, row_of_step(steps, index)),  # type: ignore[misc]
             )
-            layout.write(self._result.name, block.rows, steps, values, worker.writer, len(spans) == 1 or steps.rows == 1)
+            layout.write(
+                self._result.name, block.rows, steps, values, worker.writer, len(spans) == 1 or steps.rows == 1
+            )
         layout.write_mask(self._plan.computed[1:], block.rows, joined.steps, worker.writer)
 
     def _blame(self, block: _Block, worker: Worker, row: int) -> tuple[str, Iterator[tuple[Feature, Steps]]]:
-        """Those first that pool to something not finite on their own: NaN in a step that is passed over does no harm."""
+        """The scales that pool to NaN or infinity on their own: NaN in a step that is passed over does no harm."""
         modes = ("sum",) if self._recipe.keeps_steps else self._recipe.modes
-        alone = Recipe(modes, skip=self._recipe.skip, skip_last=self._recipe.skip_last, bidirectional=self._recipe.bidirectional)
-        suspects = [(feature, steps.of_rows(slice(row, row + 1))) for feature, steps in zip(self._features, block.steps, strict=True)]
+        alone = Recipe(
+            modes, skip=self._recipe.skip, skip_last=self._recipe.skip_last, bidirectional=self._recipe.bidirectional
+        )
+        suspects = [
+            (feature, steps.of_rows(slice(row, row + 1)))
+            for feature, steps in zip(self._features, block.steps, strict=True)
+        ]
 
         def is_finite(suspect: tuple[Feature, Steps]) -> bool:
             pooled = formula.pool([worker.rows(*suspect, ends=())], alone, self._most_steps, worker.ops)

@@ -11,7 +11,9 @@ from fusecli.rows.padding import empty_row_error
 from fusecli.rows.steps import Steps, segment_steps
 
 
-def refuse_empty_rows(names: Sequence[str], each: Sequence[Steps], recipe: Recipe, label: Callable[[int], object]) -> None:
+def refuse_empty_rows(
+    names: Sequence[str], each: Sequence[Steps], recipe: Recipe, label: Callable[[int], object]
+) -> None:
     """`label` words a row of the block."""
     counts = [steps.counts for steps in each]
     if recipe.combine == "steps":
@@ -29,7 +31,9 @@ def split_segments(
 ) -> tuple[list[Steps], np.ndarray, np.ndarray]:
     """Each scale's steps with a row for each segment, and those rows' rows and ids. Steps are skipped first."""
     if not all(each[0].same_as(steps) for steps in each):
-        raise InputError("segments need scales with the same real steps, but their padding differs", "Pool them one by one.")
+        raise InputError(
+            "segments need scales with the same real steps, but their padding differs", "Pool them one by one."
+        )
     trimmed = each[0].between(recipe.skip, each[0].counts - recipe.skip_last)
     steps, rows, ids = segment_steps(trimmed, segments, stored_counts)
     return [steps.stored_in(np.asarray(own.stored_rows)[rows]) for own in each], rows, ids
@@ -40,5 +44,7 @@ def whole_numbers(values: np.ndarray, name: str) -> np.ndarray:
     if values.dtype.kind == "f":
         values = np.nan_to_num(values, nan=-1, posinf=0.5, neginf=0.5)
         if (values != np.floor(values)).any():
-            raise InputError(f"{name} holds fractions, which can't be the ids of segments", "Give an integer for each step.")
+            raise InputError(
+                f"{name} holds fractions, which can't be the ids of segments", "Give an integer for each step."
+            )
     return values.astype("i8")

@@ -14,7 +14,9 @@ from fusecli.rows.blocks import Rows, as_tokens, rows_end_to_end, spans_of
 from fusecli.rows.steps import PerRow, steps_in_any
 
 
-def combine_steps(scales: Sequence[Rows], stored_counts: Callable[[], Sequence[PerRow]], recipe: Recipe, ops: Ops) -> Sequence[Rows]:
+def combine_steps(
+    scales: Sequence[Rows], stored_counts: Callable[[], Sequence[PerRow]], recipe: Recipe, ops: Ops
+) -> Sequence[Rows]:
     """The scales as the modes see them: truncated, and made into one where that happens step by step."""
     if width := recipe.truncate:
         scales = [scale.mapped(lambda values: values[..., :width], min(width, scale.width)) for scale in scales]
@@ -38,12 +40,20 @@ def combine_steps(scales: Sequence[Rows], stored_counts: Callable[[], Sequence[P
 
 def pool(unskipped: Sequence[Rows], recipe: Recipe, most_steps: int, ops: Ops) -> Array:
     """(rows, modes * units): each mode's result for all scales, then the next mode's. Stacked, (rows, scales, ...)."""
-    scales = [Scale(rows.trimmed(recipe.skip, recipe.skip_last), rows, Totals(recipe.totals, ops)) for rows in unskipped]
+    scales = [
+        Scale(rows.trimmed(recipe.skip, recipe.skip_last), rows, Totals(recipe.totals, ops)) for rows in unskipped
+    ]
     if recipe.totals:
         _gather_totals(scales, most_steps)
     by_mode = []
     for mode in recipe.modes:
-        function = both_directions if recipe.bidirectional and mode == "last" else POOLINGS[mode].pool if mode in POOLINGS else last
+        function = (
+            both_directions
+            if recipe.bidirectional and mode == "last"
+            else POOLINGS[mode].pool
+            if mode in POOLINGS
+            else last
+        )
         parts = [function(scale, ops) for scale in scales]
         if recipe.normalize_each:
             parts = [_unit_length(part, ops) for part in parts]
@@ -73,7 +83,11 @@ def side_by_side(unskipped: Sequence[Rows], recipe: Recipe, most_steps: int, ops
     scales = [rows.trimmed(recipe.skip, recipe.skip_last) for rows in unskipped]
     steps = steps_in_any([scale.steps for scale in scales])
     is_flat = recipe.modes == ("flatten",)
-    divisors = _flat_divisors(scales, recipe, most_steps, ops) if is_flat and (recipe.normalize or recipe.normalize_each) else None
+    divisors = (
+        _flat_divisors(scales, recipe, most_steps, ops)
+        if is_flat and (recipe.normalize or recipe.normalize_each)
+        else None
+    )
 
     def read(first: PerRow, stop: PerRow) -> Tokens:
         wanted = steps.between(first, stop)

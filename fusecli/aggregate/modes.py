@@ -19,7 +19,7 @@ class Scale(NamedTuple):
     totals: Totals  # those that the modes need
 
     @property
-    def count(self) -> PerRow:
+    def counts(self) -> PerRow:
         return self.rows.steps.counts
 
 
@@ -37,7 +37,7 @@ def _divided(values: Array, divisor: float | np.ndarray, ops: Ops) -> Array:
 
 
 def last(scale: Scale, ops: Ops) -> Array:
-    return step_at(scale.rows, scale.count - 1, ops)
+    return step_at(scale.rows, scale.counts - 1, ops)
 
 
 def both_directions(scale: Scale, ops: Ops) -> Array:
@@ -59,15 +59,15 @@ def total(scale: Scale, ops: Ops) -> Array:
 
 
 def average(scale: Scale, ops: Ops) -> Array:
-    return _divided(scale.totals.sum, scale.count, ops)
+    return _divided(scale.totals.sum, scale.counts, ops)
 
 
 def sqrt_mean(scale: Scale, ops: Ops) -> Array:
-    return _divided(scale.totals.sum, scale.count**0.5, ops)
+    return _divided(scale.totals.sum, scale.counts**0.5, ops)
 
 
 def weighted_mean(scale: Scale, ops: Ops) -> Array:
-    return _divided(scale.totals.ramp, scale.count * (scale.count + 1) / 2, ops)
+    return _divided(scale.totals.ramp, scale.counts * (scale.counts + 1) / 2, ops)
 
 
 def maximum(scale: Scale, ops: Ops) -> Array:
@@ -76,7 +76,7 @@ def maximum(scale: Scale, ops: Ops) -> Array:
 
 
 def deviation(scale: Scale, ops: Ops) -> Array:
-    variance = _divided(scale.totals.squared_deviations, larger(scale.count - 1, 1), ops)
+    variance = _divided(scale.totals.squared_deviations, larger(scale.counts - 1, 1), ops)
     is_zero = variance <= 0  # where the square root has no gradient
     return (abs(variance) + is_zero) ** 0.5 * ~is_zero
 

@@ -34,7 +34,9 @@ class Aggregation(NamedTuple):
         pools = self.names_pooling and all(mode in POOLINGS and mode != "concat" for mode in recipe.modes)
         needs = Needs((recipe.rank,), shared_time_axis=True, pools=pools, refuses_whole_output=True)
         flags = {"--segments": [recipe.segments]} if recipe.segments is not None else None
-        return AggregationPlan(read_contents(catalog, selection, needs, flags, self._checked), output, recipe, self.result_name)
+        return AggregationPlan(
+            read_contents(catalog, selection, needs, flags, self._checked), output, recipe, self.result_name
+        )
 
     def _checked(self, features: list[Feature]) -> list[Feature]:
         self.recipe.check_scales([feature.name for feature in features], [feature.shape for feature in features])
@@ -63,7 +65,9 @@ class AggregationPlan(Plan):
         self.step_layout: StepLayout | None = None
         self.details = {"operation": "aggregate", "options": recipe.record(), "columns": self._columns()}
         widths = recipe.part_widths([feature.width for feature in self.features])
-        self.computed = self._step_outputs(name, sum(widths)) if recipe.keeps_steps else self._pooled_outputs(name, widths)
+        self.computed = (
+            self._step_outputs(name, sum(widths)) if recipe.keeps_steps else self._pooled_outputs(name, widths)
+        )
         self.description = Description(_title(recipe), ["scale"] * len(self.features), "time", "units")
         self._schedules: dict[object, Schedule] = {}
 
@@ -112,9 +116,13 @@ class AggregationPlan(Plan):
         labels: list[Record] = [{"feature": name} for name in names]
         if self.recipe.combine != "concat":
             labels, widths = [{"features": names}], widths[:1]
-        parts = [(label | {"mode": mode}, n) for mode in self.recipe.modes for label, n in zip(labels, widths, strict=True)]
+        parts = [
+            (label | {"mode": mode}, n) for mode in self.recipe.modes for label, n in zip(labels, widths, strict=True)
+        ]
         stops = accumulate([width for _, width in parts])
-        return [label | {"start": stop - width, "stop": stop} for (label, width), stop in zip(parts, stops, strict=True)]
+        return [
+            label | {"start": stop - width, "stop": stop} for (label, width), stop in zip(parts, stops, strict=True)
+        ]
 
     def schedule(self, backend: Backend) -> Schedule:
         if backend.budget not in self._schedules:  # a plan may serve many files

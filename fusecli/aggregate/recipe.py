@@ -54,9 +54,15 @@ class Recipe:
     def __post_init__(self) -> None:
         if (alone := [mode for mode in self.modes if mode not in POOLINGS]) and len(self.modes) > 1:
             raise UsageError(f"{alone[0]} can't be joined with other modes", f"These can: {', '.join(POOLINGS)}.")
-        for flag, number, lowest in (("--skip", self.skip, 0), ("--skip-last", self.skip_last, 0), ("--truncate", self.truncate, 1)):
+        for flag, number, lowest in (
+            ("--skip", self.skip, 0),
+            ("--skip-last", self.skip_last, 0),
+            ("--truncate", self.truncate, 1),
+        ):
             if number is not None and (number < lowest or number % 1):
-                raise UsageError(f"{flag} {number} isn't a whole number from {lowest} on", f"Drop {flag} or correct it.")
+                raise UsageError(
+                    f"{flag} {number} isn't a whole number from {lowest} on", f"Drop {flag} or correct it."
+                )
         mode, is_pooled_already = f"--mode {','.join(self.modes)}", self.rank == 2
         for flag, other, clash in (
             ("--pad", mode, self.pad and self.modes != ("flatten",)),
@@ -106,7 +112,9 @@ class Recipe:
         return self.mixes and (self.keeps_steps or any(not POOLINGS[m].is_linear for m in self.modes if m in POOLINGS))
 
     def mixing_weights(self, scales: int) -> Sequence[float]:
-        return self.combine if isinstance(self.combine, tuple) else [1 / scales if self.combine == "mean" else 1] * scales
+        return (
+            self.combine if isinstance(self.combine, tuple) else [1 / scales if self.combine == "mean" else 1] * scales
+        )
 
     def part_widths(self, widths: Sequence[int]) -> list[int]:
         """Of the parts that one mode's result has."""
@@ -115,7 +123,8 @@ class Recipe:
 
     def check_scales(self, names: Sequence[str], shapes: Sequence[Sequence[int]]) -> None:
         for name, shape in zip(names, shapes, strict=True):
-            self._check_scale(name, shape)
+            if not (len(shape) == 2 and self.passes_pooled and any(len(other) == 3 for other in shapes)):
+                self._check_scale(name, shape)
         if isinstance(self.combine, tuple) and len(self.combine) != len(names):
             raise InputError(
                 f"--combine has {len(self.combine)} weights for the {len(names)} scales {listed(names)}",
@@ -131,6 +140,12 @@ class Recipe:
             if self.keeps_steps:
                 mode, hint = "flatten", "Add --pad to fill the shorter scales with zeros, or use --mode last."
             raise InputError(f"{mode} needs equal lengths, but {lengths}", hint)
+
+    @property
+    def passes_pooled(self) -> bool:
+        """Whether a pooled feature beside others can count as one step, and come out as it is."""
+        is_plain = not (self.skip or self.skip_last or self.segments or self.bidirectional or self.combine == "steps")
+        return is_plain and all(mode in POOLINGS and mode not in ("std", "concat") for mode in self.modes)
 
     def _check_scale(self, name: str, shape: Sequence[int]) -> None:
         if len(shape) != self.rank:

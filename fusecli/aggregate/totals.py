@@ -19,8 +19,8 @@ class Totals:
 
     def __init__(self, wanted: Collection[str], ops: Ops) -> None:
         self._wanted, self._ops = wanted, ops
-        self._count: np.ndarray | None = None
-        self._mean: Array = None
+        self.count: np.ndarray | None = None
+        self.mean: Array = None
 
     def add(self, tokens: Tokens, span: slice) -> None:
         """`tokens` are the rows' steps whose ranks are in `span`."""
@@ -48,10 +48,10 @@ class Totals:
         correction = ops.sum_steps(tokens.holding(centred)) / divisor
         mean = rough_mean + correction
         squares = ops.sum_steps(tokens.holding(centred * centred)) - correction * correction * divisor
-        if self._count is None:
-            self._count, self._mean, self.squared_deviations = count, mean, squares
+        if self.count is None:
+            self.count, self.mean, self.squared_deviations = count, mean, squares
             return
-        gap, share = mean - self._mean, count / np.maximum(self._count + count, 1)
-        between = gap * gap * ops.from_host(self._count * share, mean)
+        gap, share = mean - self.mean, count / np.maximum(self.count + count, 1)
+        between = gap * gap * ops.from_host(self.count * share, mean)
         self.squared_deviations = self.squared_deviations + squares + between
-        self._count, self._mean = self._count + count, self._mean + gap * ops.from_host(share, mean)
+        self.count, self.mean = self.count + count, self.mean + gap * ops.from_host(share, mean)

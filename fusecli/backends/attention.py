@@ -142,7 +142,7 @@ class Attention(NamedTuple):
 
         def of_rectangle(rectangle: Rectangle) -> Array:
             shift = self._by_group(rectangle.queries[..., width:])
-            rows, count, keys = *rectangle.queries.shape[:2], rectangle.keys_values.shape[1]
+            (rows, count, _), keys = rectangle.queries.shape, rectangle.keys_values.shape[1]
             average = ops.zeros((rows, count, most_keys), rectangle.queries)
             for box, scores in self._scores(rectangle._replace(queries=rectangle.queries[..., :width])):
                 by_head = scores.reshape(*shift[box].shape[:4], keys)

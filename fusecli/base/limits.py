@@ -12,3 +12,4 @@ WIDTH = 1 << 21
 POOLED_WIDTH = 1 << 22  # of several modes together
 HIDDEN_WIDTH = 16_384
 CLASSES = 100_000
+PROBED_CLASSES = 2_000

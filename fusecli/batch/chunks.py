@@ -49,7 +49,7 @@ def completed(
             running[submit(waiting[0])] = waiting[0]
             waiting.popleft()
         done = wait(running, timeout=0.25, return_when=FIRST_COMPLETED).done
-        yield from sorted(done, key=lambda future: running[future].first) or [None]
+        yield from sorted(done, key=lambda future: running[future].first) if done else [None]
 
 
 def failed(chunk: Chunk, cause: str, hint: str) -> Result:

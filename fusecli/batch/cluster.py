@@ -75,7 +75,9 @@ def run_on_cluster(work: ChunkWork, chunks: Sequence[Chunk], address: str, fail_
         window = max(1, sum(client.nthreads().values())) if fail_fast else _WINDOW
 
         def submit(chunk: Chunk) -> Future:
-            return executor.submit(run_chunk, __version__, run_id, shared, pickle.dumps(list(map(_absolute, chunk.jobs))))
+            return executor.submit(
+                run_chunk, __version__, run_id, shared, pickle.dumps(list(map(_absolute, chunk.jobs)))
+            )
 
         try:
             for future in completed(submit, deque(chunks), running, window):

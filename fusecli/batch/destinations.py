@@ -16,7 +16,9 @@ def output_format(output: str | None) -> type[SafetensorsResult]:
     if output == "":
         raise UsageError("-o is empty", "Give a file or a folder; is a shell variable unset?")
     if output == STANDARD_STREAM and sys.stdout.isatty():
-        raise UsageError("-o - would write tensors to the terminal", "Pipe or redirect standard output, or name a file.")
+        raise UsageError(
+            "-o - would write tensors to the terminal", "Pipe or redirect standard output, or name a file."
+        )
     return SafetensorsResult if output is None or is_folder_name(output) else result_format(output)
 
 
@@ -49,14 +51,17 @@ def _file_name(stem: str) -> str:
 def _mirrored(found: Found, output: str) -> list[Job]:
     root = common_parent(found.folders)
     mirror = cache(lambda folder: os.path.normpath(os.path.join(output, os.path.relpath(folder or ".", root))) + os.sep)
-    jobs, by_output = [], {}
+    jobs: list[Job] = []
+    by_output: dict[str, Job] = {}
     for inputs in found.groups:
         first = inputs[0]
         stem = first.stem if len(inputs) == 1 or first.spool is not None else split_name(first.path)[0]
         folder = os.path.join(output, "") if first.spool is not None else mirror(os.path.dirname(first.path))
         jobs.append(job := Job(inputs, (folder + _file_name(stem)).removeprefix("./")))
         rival = by_output.setdefault(job.output, job)
-        if rival is not job and all(os.path.lexists(one.inputs[0].path) or one.inputs[0].spool is not None for one in (job, rival)):
+        if rival is not job and all(
+            os.path.lexists(one.inputs[0].path) or one.inputs[0].spool is not None for one in (job, rival)
+        ):
             raise FileError(
                 f"two inputs would both be written here: {rival.label} and {job.label}",
                 "Name each input once, or run those of one stem with different -o folders.",

@@ -56,7 +56,11 @@ class _Argument(NamedTuple):
 
     @property
     def has_place(self) -> bool:
-        return bool(self.mode) and self.path not in (STANDARD_STREAM, "/dev/stdin") and not self.path.startswith("/dev/fd/")
+        return (
+            bool(self.mode)
+            and self.path not in (STANDARD_STREAM, "/dev/stdin")
+            and not self.path.startswith("/dev/fd/")
+        )
 
 
 def find_inputs(options: InputOptions, output: str | None, spools: ExitStack) -> Found:
@@ -66,7 +70,9 @@ def find_inputs(options: InputOptions, output: str | None, spools: ExitStack) ->
     left_out = _left_out(output, options.table) if any(are_folders) else set()
     if options.join and any(are_folders):
         if not all(are_folders):
-            raise UsageError("--join was given both files and folders", "Give one file, or one folder, for each modality.")
+            raise UsageError(
+                "--join was given both files and folders", "Give one file, or one folder, for each modality."
+            )
         found = _pair_folders(arguments, left_out, options.missing)
     elif options.join:
         found = Found([tuple(find_input(one.path, spools, one.alias) for one in arguments)], False, folders)
@@ -76,7 +82,7 @@ def find_inputs(options: InputOptions, output: str | None, spools: ExitStack) ->
     if options.table is None:
         return found
     table = Table(options.table, [group[0].id or group[0].stem for group in found.groups])
-    spools.enter_context(table.source)
+    spools.enter_context(table.opened)
     return found._replace(table=table)
 
 
@@ -130,7 +136,9 @@ def _input_below(folder: str, path: str, stem: str | None = None) -> Input:
     return Input(os.path.join(folder, path), stem or own_stem, id=portable(parent) + slash + own_stem)
 
 
-def _each_file(arguments: Sequence[_Argument], folders: Sequence[str], left_out: Collection[FileId], spools: ExitStack) -> list[Input]:
+def _each_file(
+    arguments: Sequence[_Argument], folders: Sequence[str], left_out: Collection[FileId], spools: ExitStack
+) -> list[Input]:
     inputs: list[Input] = []
     for one in arguments:
         if one.is_folder:
@@ -153,16 +161,27 @@ def _pair_folders(folders: Sequence[_Argument], left_out: Collection[FileId], mi
     by_id = []
     for alias, folder, _ in folders:
         stem = alias or portable(os.path.basename(os.path.abspath(folder)))
-        by_id.append({given.id: given for given in (_input_below(folder, path, stem) for path in search(folder, left_out))})
+        by_id.append(
+            {given.id: given for given in (_input_below(folder, path, stem) for path in search(folder, left_out))}
+        )
     ids = sorted({id for some in by_id for id in some}, key=lambda id: [natural_key(part) for part in id.split(os.sep)])
     groups = []
     for id in ids:
         is_wanted = {"drop": all(id in some for some in by_id), "mask": id in by_id[0]}.get(missing, True)
         if is_wanted:
-            groups.append(tuple(some.get(id) or _absent(some, one.path, id, missing) for some, one in zip(by_id, folders, strict=True)))
+            groups.append(
+                tuple(
+                    some.get(id) or _absent(some, one.path, id, missing)
+                    for some, one in zip(by_id, folders, strict=True)
+                )
+            )
     if not groups:
-        raise InputError(f"no file has a partner of the same name in each folder (the first is {ids[0]})", "Check the folders.")
-    notes = [f"{counted(len(ids) - len(groups), 'name')} without a partner went unused"] if len(groups) < len(ids) else []
+        raise InputError(
+            f"no file has a partner of the same name in each folder (the first is {ids[0]})", "Check the folders."
+        )
+    notes = (
+        [f"{counted(len(ids) - len(groups), 'name')} without a partner went unused"] if len(groups) < len(ids) else []
+    )
     return Found(groups, True, [folders[0].path], notes=notes)
 
 

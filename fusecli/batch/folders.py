@@ -24,7 +24,9 @@ def search(folder: str, left_out: Collection[FileId]) -> list[str]:
         return by_format[SAFETENSORS] + unlisted
     if len(by_format) > 1:
         kinds = [os.path.splitext(paths[0])[1] for paths in by_format.values()]
-        counts = listed(counted(len(paths), f"{kind} file") for kind, paths in zip(kinds, by_format.values(), strict=True))
+        counts = listed(
+            counted(len(paths), f"{kind} file") for kind, paths in zip(kinds, by_format.values(), strict=True)
+        )
         command = shell_words(["find", folder, "-name", f"*{kinds[0]}"])
         hint = f"Name the folder that holds one kind, or list them: {command} | sort -V | fusecli ... --files-from -"
         raise FileError(f"this folder holds {counts}, which may be the same samples twice", hint, folder)
@@ -37,7 +39,9 @@ def search(folder: str, left_out: Collection[FileId]) -> list[str]:
     return next(iter(by_format.values()), []) + unlisted
 
 
-def _walk(root: str, below: str, left_out: Collection[FileId], ancestors: set[FileId]) -> Iterator[tuple[str, Format | None]]:
+def _walk(
+    root: str, below: str, left_out: Collection[FileId], ancestors: set[FileId]
+) -> Iterator[tuple[str, Format | None]]:
     inodes = {inode for _, inode in left_out}
     with os.scandir(os.path.join(root, below)) as listing:
         entries = [entry for entry in listing if entry.name[0] != "." and entry.name != "lost+found"]

@@ -116,9 +116,15 @@ class Merge:
         self._parts += [(store, part) for part in spooled.parts]
         self._protected |= spooled.more_files
         if not self._runner.describes_every_job:  # a million outcomes would take much memory, so one has the totals
-            totals = tuple(map(sum, zip(*(outcome.rows for outcome in outcomes), strict=True)))
-            rows, nbytes = (*totals[:2], outcomes[0].rows[2]), sum([outcome.input_bytes for outcome in outcomes])
-            outcomes = [outcomes[0]._replace(rows=rows, input_bytes=nbytes), *[Outcome(outcomes[0].status)] * (len(outcomes) - 1)]
+            kept, dropped, table_rows = zip(*(outcome.rows for outcome in outcomes), strict=True)
+            totals, nbytes = (
+                (sum(kept), sum(dropped), table_rows[0]),
+                sum([outcome.input_bytes for outcome in outcomes]),
+            )
+            outcomes = [
+                outcomes[0]._replace(rows=totals, input_bytes=nbytes),
+                *[Outcome(outcomes[0].status)] * (len(outcomes) - 1),
+            ]
         self._outcomes += [*outcomes[:-1], outcomes[-1]._replace(extra=None)]
 
     def _check_form(self, job: Job, form: Form) -> Form:
@@ -145,7 +151,8 @@ class Merge:
         return self._spools[spool]
 
     def _write(self) -> None:
-        assert self._first and (summary := self._outcomes[0].summary)
+        summary = self._outcomes[0].summary
+        assert self._first and summary
         options, specs = self._runner.output, _merged_specs([part.specs for _, part in self._parts])
         record = self._first.record | {"merged": True} | ({"uneven_steps": True} if self._uneven else {})
         if made_from := self._recipes.recipes(len(self._first.made_from)):
@@ -172,7 +179,13 @@ class Merge:
             addresses, by_name = Layout(own_specs).addresses, {spec.name: spec for spec in own_specs}
             for target in specs:
                 if own := by_name.get(target.name):
-                    _copy(Tensor(own.dtype, own.shape, store, address + addresses[own.name]), own.sections, target, first_row, writer)
+                    _copy(
+                        Tensor(own.dtype, own.shape, store, address + addresses[own.name]),
+                        own.sections,
+                        target,
+                        first_row,
+                        writer,
+                    )
             first_row += own_specs[0].shape[0]
 
 
@@ -211,7 +224,9 @@ def _copy_box(part: Tensor, target: TensorSpec, first_element: int, fill_gaps: b
     for box in boxes(part.shape, _COPIED_ELEMENTS):
         lengths, values = [extent(piece) for piece in box], part.read(box)
         last_short = max([0, *(axis for axis in range(1, len(box)) if lengths[axis] < target.shape[axis])])
-        starts = np.array([first_element + sum(piece.start * stride for piece, stride in zip(box, strides, strict=True))])
+        starts = np.array(
+            [first_element + sum(piece.start * stride for piece, stride in zip(box, strides, strict=True))]
+        )
         for axis in range(last_short):
             starts = np.add.outer(starts, np.arange(lengths[axis]) * strides[axis]).ravel()
         items = values.reshape(-1, math.prod(lengths[last_short + 1 :]))

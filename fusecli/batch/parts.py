@@ -113,16 +113,25 @@ class SpoolEach:
         self._prepared = WeakKeyDictionary() if self._prepared is None else self._prepared
         if (prepared := self._prepared.get(plan)) is None:
             specs = [spec for spec in plan.outputs if not (plan.has_file_id and spec.name == ID)]
-            stackable = [plan.has_file_id, *((s.name, s.dtype, s.is_optional, s.sections, s.is_text or s.shape[1:]) for s in specs)]
+            stackable = [
+                plan.has_file_id,
+                *((s.name, s.dtype, s.is_optional, s.sections, s.is_text or s.shape[1:]) for s in specs),
+            ]
             prepared = self._prepared[plan] = _Prepared(_form(plan), Layout(specs), stackable)
         return prepared
 
     def _id_spec(self, rows: int, longest: int) -> TensorSpec:
         return text_spec(ID, rows, longest, is_optional=ID not in self._runner.selection.keep)
 
-    def _spool_large(self, plan: Plan, prepared: _Prepared, id: str | None, backend: Backend, progress: Progress | None) -> Any:
+    def _spool_large(
+        self, plan: Plan, prepared: _Prepared, id: str | None, backend: Backend, progress: Progress | None
+    ) -> Any:
         self._flush()
-        ids = np.array([id.encode(errors="surrogateescape")] * plan.contents.alignment.rows, "S") if id is not None else None
+        ids = (
+            np.array([id.encode(errors="surrogateescape")] * plan.contents.alignment.rows, "S")
+            if id is not None
+            else None
+        )
         layout = Layout([*prepared.layout.specs, *([] if ids is None else [self._id_spec(len(ids), ids.itemsize)])])
         with os_errors_as(self._output, "can't be written"):
             address = self._reserve(layout.nbytes)
@@ -147,7 +156,9 @@ class SpoolEach:
         for i, spec in enumerate(stack[0][0].layout.specs):
             pieces = [(one.layout.specs[i], data, one.layout.addresses[spec.name]) for one, data, _ in stack]
             if spec.is_text:
-                texts = np.concatenate([np.frombuffer(data, f"S{own.shape[1]}", own.shape[0], at) for own, data, at in pieces])
+                texts = np.concatenate(
+                    [np.frombuffer(data, f"S{own.shape[1]}", own.shape[0], at) for own, data, at in pieces]
+                )
                 columns[spec.name], spec = texts.tobytes(), spec._replace(shape=(0, texts.itemsize))
             else:
                 columns[spec.name] = b"".join([data[at : at + own.nbytes] for own, data, at in pieces])
@@ -184,14 +195,26 @@ def _form(plan: Plan) -> Form:
     """Equal shapes aren't enough: the columns must come from the same features. A lone one may have any name."""
 
     def shape(spec: TensorSpec) -> str:
-        return shape_text(["rows" if i == 0 else "any" if i in spec.padded_axes else n for i, n in enumerate(spec.shape)])
+        return shape_text(
+            ["rows" if i == 0 else "any" if i in spec.padded_axes else n for i, n in enumerate(spec.shape)]
+        )
 
     is_alone = len({feature.entry.whole for feature in plan.features}) == 1
     # The mask of a result with steps is there if any job needs it.
-    needed = [spec for spec in plan.outputs if not spec.is_optional and (spec.name != "attention_mask" or not spec.padded_axes)]
+    needed = [
+        spec
+        for spec in plan.outputs
+        if not spec.is_optional and (spec.name != "attention_mask" or not spec.padded_axes)
+    ]
     tensors = ", ".join(f"{spec.name} {'TEXT' if spec.is_text else spec.dtype.name} {shape(spec)}" for spec in needed)
     features = ", ".join(f"{'one tensor' if is_alone else f.name} ({f.width})" for f in plan.features)
     readings, stem = plan.record["options"]["features"], plan.contents.catalog.sources[0].stem
     if is_alone and plan.features[0].entry.whole.name == stem:
         readings = [reading | {"name": reading["name"].replace(stem, "", 1)} for reading in readings]
-    return Form(f"{tensors} from {features}", plan.made_from, compact_json(readings), plan.record, [s.name for s in plan.computed])
+    return Form(
+        f"{tensors} from {features}",
+        plan.made_from,
+        compact_json(readings),
+        plan.record,
+        [s.name for s in plan.computed],
+    )

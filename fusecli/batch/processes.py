@@ -29,7 +29,9 @@ def run_in_processes(work: ChunkWork, chunks: Sequence[Chunk], workers: int, win
                 yield failed(chunk, "its worker process was killed twice", "If memory ran out, use fewer --jobs.")
 
 
-def _run_pool(work: ChunkWork, waiting: deque[Chunk], workers: int, window: int) -> Generator[Result, None, list[Chunk]]:
+def _run_pool(
+    work: ChunkWork, waiting: deque[Chunk], workers: int, window: int
+) -> Generator[Result, None, list[Chunk]]:
     """Yields results until the work is done or a worker dies, and returns the chunks that were lost."""
     running: dict[Future, Chunk] = {}
     with _pool(work, workers) as pool, suppress(BrokenProcessPool):

@@ -72,7 +72,9 @@ def survey(jobs: Sequence[Job], once_each: bool) -> tuple[list[int], set[FileId]
 
 
 class Run:
-    def __init__(self, operation: Operation, found: Found, options: RunOptions, protected: set[FileId] | None = None) -> None:
+    def __init__(
+        self, operation: Operation, found: Found, options: RunOptions, protected: set[FileId] | None = None
+    ) -> None:
         self.options, self.found, (shard, shards) = options, found, options.batch.shard
         self.all_jobs = assign_outputs(found, options.path, operation.result_name, options.output.merging)
         sizes, self.input_files = survey(self.all_jobs, options.output.merging)
@@ -89,7 +91,9 @@ class Run:
         self.runner = Runner(operation, selection, options.output, options.placement, options.threads, protected)
         self.runner.reuses_plans, self.runner.describes_every_job = len(self.jobs) > 1, options.describes_every_job
         if options.batch.scheduler and (piped or is_stream(options.path or "")):
-            raise UsageError("a cluster can't reach this machine's pipes", "With --scheduler, use files that its workers see.")
+            raise UsageError(
+                "a cluster can't reach this machine's pipes", "With --scheduler, use files that its workers see."
+            )
         self._folders = self._check_outputs()
 
     def _check_outputs(self) -> set[str]:

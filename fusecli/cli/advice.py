@@ -1,42 +1,50 @@
-"""Which commands fit a file. Candidates are tried by planning them, so the advice is never at odds with a run."""
+"""Which commands fit a file.
 
-from collections.abc import Iterator, Sequence
-from itertools import product
-from typing import NamedTuple
+A command is tried by planning it and looking at its first rows. Where that stops, the error's own ways out are tried
+in turn, so the advice is never at odds with a run or with its hints.
+"""
 
-from fusecli.aggregate.plan import Aggregation
-from fusecli.aggregate.recipe import MODES, Recipe
-from fusecli.base.errors import FusecliError
-from fusecli.engine.plan import Operation, Plan
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusecli.aggregate.checks import refuse_empty_rows
+from fusecli.aggregate.modes import MODES
+from fusecli.aggregate.recipe import Recipe
+from fusecli.base.errors import Choice, FusecliError
+from fusecli.cli.aggregate import aggregation_of
+from fusecli.cli.reading_options import selection_of
+from fusecli.engine.plan import OutputOptions, Plan
+from fusecli.files.source import Source
+from fusecli.fusion.model import Checkpoint, Design
 from fusecli.fusion.plan import Fusion
-from fusecli.fusion.weights import NewWeights, Weights
-from fusecli.rows.catalog import Catalog, Entry
-from fusecli.rows.mask_names import has_mask_word
-from fusecli.rows.options import OutputOptions, Selection
-from fusecli.rows.selection import MODEL_OUTPUTS
+from fusecli.fusion.shapes import check_shapes
+from fusecli.rows.catalog import Catalog
+from fusecli.rows.feature import Feature, real_steps_of
+from fusecli.rows.layouts import layout_choice
+from fusecli.rows.zero_padding import refuse_zero_ends
 
-_SUGGESTED_HIDDEN = 64
-
-
-class Reading(NamedTuple):
-    """One way to read a file: its flags, and what must be true of the file for them to be right."""
-
-    selection: Selection = Selection()
-    conditions: tuple[str, ...] = ()
-
-    @property
-    def flags(self) -> list[str]:
-        chosen = self.selection
-        pairs = [("--features", name) for name in chosen.features] + [("--layout", name) for _, name in chosen.layouts]
-        pairs += [(f"--{kind}", text) for kind, text in chosen.masks]
-        pairs += [("--mask-stride", f"{name}={stride}") for name, stride in chosen.strides]
-        return [word for pair in pairs for word in pair] + ["--no-mask"] * chosen.no_mask
+_MOST_TRIALS, _MOST_SUGGESTIONS, _ROWS_SEEN, _ELEMENTS_SEEN = 200, 6, 1024, 1 << 24
+_SWITCHES = ("--no-mask", "--row-per-tensor")
+_ONE_VALUE = ("mode", "combine", "layers", "empty_rows")
 
 
 class Suggestion(NamedTuple):
     command: str
-    flags: list[str]
-    conditions: tuple[str, ...]
+    flags: tuple[str, ...]
+    conditions: tuple[str, ...] = ()  # what must be true of the file for the flags to be right
+    features: Sequence[Feature] = ()
+
+    def taking(self, choice: Choice) -> "Suggestion":
+        flags = self.flags[2:] if "--mode" in choice.flags and self.flags[:1] == ("--mode",) else self.flags
+        return Suggestion(self.command, (*flags, *choice.flags), (*self.conditions, choice.condition))
+
+    @property
+    def doubts(self) -> tuple[bool, bool, int]:
+        """Among readings that work, those that use the file's mask and assume least are right."""
+        is_unmasked = not any(feature.masks or feature.packing for feature in self.features)
+        return is_unmasked, "--empty-rows" in self.flags, self.flags.count("--mask-stride")
 
 
 class Advice(NamedTuple):
@@ -46,77 +54,126 @@ class Advice(NamedTuple):
     obstacle: FusecliError | None
 
 
-def advise(catalog: Catalog, beside: Weights | None) -> Advice:
-    """`beside` are the weights that lie beside the file."""
-    untrained = Fusion(None, NewWeights(hidden=1, heads=1))  # any width fits the same files, and this one costs nothing
-    operations: list[tuple[str, list[str], Operation]] = [("fuse", [], Fusion(beside))] if beside else []
-    operations += [("aggregate", ["--mode", mode], Aggregation(Recipe((mode,)))) for mode in ("average", "none")]
-    operations += [("fuse", ["--hidden-dim", str(_SUGGESTED_HIDDEN)], untrained)]
-    for command, flags, operation in operations:
-        for readings in _readings(catalog):
-            if fitting := [one for one in readings if isinstance(_try(operation, catalog, one.selection), Plan)]:
-                selection = fitting[0].selection
-                fusion = _try(operation if command == "fuse" else untrained, catalog, selection)
+class Adviser:
+    def __init__(
+        self, source: Source, beside: Checkpoint | None, varying_axes: dict[str, set[int]] | None = None
+    ) -> None:
+        """`beside` are the weights that lie beside the file. For a folder, `varying_axes` differ between its files."""
+        self._source, self._beside, self._varying_axes = source, beside, varying_axes
+        self._trials = 0
+        self._obstacle: FusecliError | None = None
+
+    def advise(self) -> Advice:
+        starts = [Suggestion("aggregate", ("--mode", mode)) for mode in ("average", "none")]
+        for start in [Suggestion("fuse", ()), *starts] if self._beside else starts:
+            if found := list(self._explore(start)):
+                least = min(suggestion.doubts for suggestion in found)
+                found = [suggestion for suggestion in found if suggestion.doubts == least][:_MOST_SUGGESTIONS]
+                found = found if len(found) > 1 or start.command == "fuse" else self._with_alternatives(found[0])
+                features = found[0].features
+                names, shapes = [feature.name for feature in features], [feature.shape for feature in features]
                 return Advice(
-                    _fitting_modes(catalog, selection),
-                    [feature.name for feature in fusion.features] if isinstance(fusion, Plan) else [],
-                    [Suggestion(command, flags + one.flags, one.conditions) for one in fitting],
-                    None,
+                    _fitting_modes(names, shapes), names if _passes(check_shapes, names, shapes) else [], found, None
                 )
-    obstacle = _try(Aggregation(Recipe()), catalog, Selection())
-    return Advice([], [], [], obstacle if isinstance(obstacle, FusecliError) else None)
+        return Advice([], [], [], self._obstacle)
 
-
-def _try(operation: Operation, catalog: Catalog, selection: Selection) -> Plan | FusecliError:
-    try:
-        return operation.plan(catalog, selection, OutputOptions())
-    except FusecliError as error:
-        return error
-
-
-def _fitting_modes(catalog: Catalog, selection: Selection) -> list[str]:
-    def fits(mode: str, pad: bool = False) -> bool:
-        return isinstance(_try(Aggregation(Recipe((mode,), pad)), catalog, selection), Plan)
-
-    modes = [mode for mode in MODES if fits(mode)]
-    return modes + ["flatten --pad"] * ("flatten" not in modes and fits("flatten", pad=True))
-
-
-def _readings(catalog: Catalog) -> Iterator[list[Reading]]:
-    """Groups of alternatives, those that assume least first."""
-    floats = [entry for entry in catalog.entries if entry.tensor.dtype.kind == "float" and len(entry.tensor.shape) > 1]
-    sequences = [entry for entry in floats if len(entry.tensor.shape) > 2]
-    outputs = sorted(
-        (entry for entry in floats if entry.name.rpartition(".")[2] in MODEL_OUTPUTS), key=lambda e: e.name
-    )
-    choices = [(), *((entry.name,) for entry in [*outputs[:1], *sequences[:1]])]
-    layouts: list[dict[str | None, str]] = [
-        {None: ""},
-        {"channels-first": "it holds (batch, channels, ...)", "channels-last": "it holds (batch, ..., channels)"}
-        if any(len(entry.tensor.shape) > 3 for entry in floats)
-        else {"time-first": "it holds (time, batch, units)"},
-    ]
-    for features, paddings, stored in product(choices, _paddings(catalog, sequences), layouts):
-        yield [
-            Reading(
-                padding.selection._replace(features=features, layouts=((None, layout),) if layout else ()),
-                (*[condition] * bool(condition), *padding.conditions),
+    def _explore(self, suggestion: Suggestion) -> Iterator[Suggestion]:
+        self._trials += 1
+        try:
+            yield suggestion._replace(features=self._try(suggestion).features)
+        except FusecliError as error:
+            self._obstacle = (
+                self._obstacle if self._obstacle and self._obstacle.choices == error.choices == () else error
             )
-            for (layout, condition), padding in product(stored.items(), paddings)
-        ]
+            for choice in sorted(error.choices, key=lambda choice: not choice.certain):
+                if self._trials < _MOST_TRIALS and not _contains(suggestion.flags, choice.flags):
+                    found = list(self._explore(suggestion.taking(choice)))
+                    yield from found
+                    if found and choice.certain:
+                        break
+
+    def _try(self, suggestion: Suggestion) -> Plan:
+        options = _as_options(suggestion.flags)
+        recipe = {name: options.pop(name) for name in ("mode", "combine") if name in options}
+        operation = (
+            Fusion(self._beside, Design())
+            if self._beside and suggestion.command == "fuse"
+            else aggregation_of(**recipe)
+        )
+        plan = operation.plan(Catalog([self._source]), selection_of(**options), OutputOptions())
+        features, most_elements = plan.features, max(feature.row_elements for feature in plan.features)
+        are_read = any(mask.kind == "pad-value" or f.reader.steps is None for f in features for mask in f.masks)
+        rows = range(
+            min(features[0].rows, _ROWS_SEEN, max(1, _ELEMENTS_SEEN * (1 if are_read else 64) // most_elements))
+        )
+        each = real_steps_of(features, rows)
+        if suggestion.command == "aggregate" and not plan.contents.selection.zero_empty_rows:
+            refuse_empty_rows([feature.name for feature in features], each, Recipe(), int)
+        for feature in features[:: max(1, len(features) // 8)]:
+            refuse_zero_ends(feature, np.arange(min(len(rows), max(1, _ELEMENTS_SEEN // feature.row_elements))))
+        return plan
+
+    def _with_alternatives(self, plain: Suggestion) -> list[Suggestion]:
+        """Readings that no error offers, since the default one runs."""
+        choices = list(self._other_readings(plain))
+        others = [found for choice in choices for found in self._explore(plain.taking(choice))]
+        if not others:
+            return [plain]
+        if choices[0].certain:
+            return others[:1]
+        feature = plain.features[0]
+        usual = layout_choice("TD" if feature.is_one_sample else "batch-first").condition.replace("...", "width")
+        usual = usual if len(plain.features) == 1 else "they are scales of one sample"
+        plain = plain._replace(conditions=(*plain.conditions, usual))
+        varies_second = self._varying_axes and self._varying_axes.get(feature.name) == {1}
+        return [*others, plain] if varies_second or len(plain.features) > 1 else [plain, *others]
+
+    def _other_readings(self, plain: Suggestion) -> Iterator[Choice]:
+        feature, features = plain.features[0], plain.features
+        if any(
+            f.masks or f.packing or f.layout or f.reader.steps is None for f in features
+        ) or self._source.metadata.get("fusecli"):
+            return
+        varying = (self._varying_axes or {}).get(feature.name, set())
+        if len(features) > 2 and feature.samples == 1 and len({f.width for f in features}) == 1:
+            yield Choice(("--row-per-tensor",), "each tensor is a sample")
+        elif len(features) > 1:
+            return
+        elif feature.axes == "TD" and varying == {1}:
+            yield layout_choice("DT", certain=True)
+        elif feature.axes == "TD" and self._varying_axes is None:
+            yield Choice(("--mode", "none"), "its rows are samples that are pooled already")
+        elif feature.axes == "BTD" and varying == {2}:
+            yield layout_choice("channels-first", certain=True)
+        elif feature.axes == "BTD" and feature.samples > 1 and self._source.format not in ("parquet", "arrow"):
+            yield from (layout_choice(layout) for layout, axis in (("LTD", 1), ("TLD", 0)) if varying <= {axis})
 
 
-def _paddings(catalog: Catalog, sequences: Sequence[Entry]) -> Iterator[list[Reading]]:
-    yield [Reading()]
-    steps = {entry.name: entry.tensor.shape[1] for entry in sequences if entry.tensor.shape[1]}
-    longest = max(steps.values(), default=0)
-    if strides := tuple((name, -(-longest // count)) for name, count in steps.items() if count < longest):
-        yield [Reading(Selection(strides=strides), ("the shorter scales are x[:, ::N]",))]
-    if catalog.named("attention_mask"):
-        yield [Reading(Selection(masks=(("mask", "attention_mask"),)), ("attention_mask alone marks the padding",))]
-    for entry in [entry for entry in catalog.entries if has_mask_word(entry)][:8]:
-        yield [
-            Reading(Selection(masks=(("mask", entry.name),)), ("nonzero is real",)),
-            Reading(Selection(masks=(("padding-mask", entry.name),)), ("nonzero is padding",)),
-        ]
-    yield [Reading(Selection(no_mask=True), ("padding should count like real steps",))]
+def _contains(flags: Sequence[str], more: Sequence[str]) -> bool:
+    return any(tuple(flags[i : i + len(more)]) == tuple(more) for i in range(len(flags)))
+
+
+def _as_options(flags: Sequence[str]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    words = iter(flags)
+    for flag in words:
+        name = flag.removeprefix("--").replace("-", "_")
+        if flag in _SWITCHES:
+            options[name] = True
+        else:
+            options[name] = next(words) if name in _ONE_VALUE else [*options.get(name, ()), next(words)]
+    return options
+
+
+def _passes(check: Callable[..., None], *arguments: Any) -> bool:
+    try:
+        check(*arguments)
+    except FusecliError:
+        return False
+    return True
+
+
+def _fitting_modes(names: Sequence[str], shapes: Sequence[Sequence[int]]) -> list[str]:
+    modes = [mode for mode in MODES if _passes(Recipe((mode,)).check_scales, names, shapes)]
+    needs_pad = "flatten" not in modes and _passes(Recipe(("flatten",), pad=True).check_scales, names, shapes)
+    return [*modes, "flatten --pad"] if needs_pad else modes

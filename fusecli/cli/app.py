@@ -7,12 +7,13 @@ from typing import Any
 import typer
 
 from fusecli.cli.command import Version, register
+from fusecli.cli.plain_values import PlainGroup
 
-_COMMANDS = ("aggregate", "fuse", "inspect", "import-weights", "fit")
+_COMMANDS = ("inspect", "probe", "aggregate", "fuse", "fit", "import-weights", "diff")
 
 
 def _root(_version: Version = False) -> None:
-    """Aggregate multi-scale outputs, and fuse features with attention, from files of any size."""
+    """Pool and fuse cached features, straight from the files that hold them."""
 
 
 def _application(commands: Sequence[str], **settings: Any) -> typer.Typer:
@@ -30,5 +31,5 @@ def run(arguments: Sequence[str]) -> None:
         name, arguments = f"fusecli {arguments[0]}", arguments[1:]
     else:
         epilog = "Not sure what fits a file? Run: fusecli inspect FILE"
-        app = _application(_COMMANDS, callback=_root, no_args_is_help=True, epilog=epilog)
+        app = _application(_COMMANDS, callback=_root, cls=PlainGroup, no_args_is_help=True, epilog=epilog)
     app(list(arguments), prog_name=name, help_option_names=help_names)

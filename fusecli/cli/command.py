@@ -13,6 +13,8 @@ from fusecli.cli.console import show_error
 from fusecli.cli.plain_values import PlainValuesCommand
 
 _CLOSED_PIPE = 141
+# In the help, a command's own panels come first, and then these, the rarer ones last.
+_SHARED_PANELS = ("Output", "Tensors", "Padding", "Ids and tables", "Inputs", "Batches", "Where it runs", "Report")
 
 
 def _show_version(wanted: bool) -> None:
@@ -24,6 +26,7 @@ def _show_version(wanted: bool) -> None:
 Version = Annotated[
     bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
 ]
+_Unlisted = Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, hidden=True)]
 
 
 class Group(NamedTuple):
@@ -42,6 +45,11 @@ def _options(function: Callable[..., Any]) -> list[inspect.Parameter]:
         group = _group(parameter)
         options += _options(group.make) if group else [parameter.replace(kind=parameter.KEYWORD_ONLY)]
     return options
+
+
+def _panel_rank(parameter: inspect.Parameter) -> int:
+    panel = parameter.annotation.__metadata__[0].rich_help_panel
+    return _SHARED_PANELS.index(panel) if panel in _SHARED_PANELS else -1
 
 
 def _call(function: Callable[..., Any], values: dict[str, Any]) -> Any:
@@ -65,8 +73,10 @@ def register(app: typer.Typer, name: str, module: ModuleType) -> None:
             status = error.exit_status
         raise typer.Exit(status or 0)
 
-    version = inspect.Parameter("version", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Version)
-    options = [*_options(module.command), version]
+    version = inspect.Parameter("version", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_Unlisted)
+    options = [*sorted(_options(module.command), key=_panel_rank), version]
     guarded.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
-    guarded.__annotations__ = {option.name: option.annotation for option in options}
+    # Typer wraps the function. From Python 3.14 on, a wrapper gets its annotations through __annotate__.
+    annotations = guarded.__annotations__ = {option.name: option.annotation for option in options}
+    guarded.__annotate__ = lambda _format: annotations  # type: ignore[attr-defined]
     app.command(name, cls=PlainValuesCommand, help=module.command.__doc__, epilog=f"Example: {module.EXAMPLE}")(guarded)

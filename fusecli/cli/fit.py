@@ -2,33 +2,44 @@
 
 import time
 from contextlib import ExitStack
+from functools import partial
 from typing import Annotated
 
 from fusecli.backends.choice import Placement
+from fusecli.base import limits
 from fusecli.base.errors import UsageError
 from fusecli.base.signals import in_any_case
 from fusecli.base.text import counted
 from fusecli.batch.discovery import find_inputs
 from fusecli.cli.command import Group
-from fusecli.cli.options import Device, Force, Inputs, Report, Tensors, Threads, option
+from fusecli.cli.console import Cell, Printer
+from fusecli.cli.label_options import Labelled
+from fusecli.cli.options import Device, Force, Report, Threads, option
 from fusecli.cli.progress import Bar
-from fusecli.cli.report import seconds_text
-from fusecli.cli.weight_options import HIDDEN_DIM, SEED, Architecture, Design
-from fusecli.cli.weights_report import show_weights
-from fusecli.engine.job import Job
-from fusecli.fusion.storage import check_weights_name, check_weights_target, save_weights
-from fusecli.learning.examples import Examples
-from fusecli.learning.settings import Settings
+from fusecli.cli.reading_options import Read
+from fusecli.cli.report import masks_text, seconds_text
+from fusecli.cli.weight_options import AttentionDesign, parse_fusions
+from fusecli.cli.weights_report import show_model
+from fusecli.fusion.storage import check_weights_name
+from fusecli.learning.fit import Fit, Fitted
+from fusecli.learning.settings import Evaluation, Settings, Trained
 
 EXAMPLE = "fusecli fit features.safetensors --target labels --hidden-dim 64 -o fusion.weights.safetensors"
 _PANEL = "Training"
 
 
 def _settings(
-    design: Design,
-    hidden_dim: Annotated[int, HIDDEN_DIM],
-    seed: Annotated[int | None, SEED] = None,
-    dropout: Annotated[float, option(_PANEL, "--dropout", metavar="P", help="On the attention weights.")] = 0.1,
+    *,
+    hidden_dim: Annotated[
+        int, option("Fusion", "--hidden-dim", min=1, max=limits.HIDDEN_WIDTH, metavar="H", help="The hidden width.")
+    ],
+    fusion: Annotated[
+        str,
+        option(
+            "Fusion", "--fusion", metavar="KIND[,KIND]", help="attention, concat or mlp. Of several, the best is saved."
+        ),
+    ] = "attention",
+    design: AttentionDesign,
     epochs: Annotated[int, option(_PANEL, "--epochs", min=1, metavar="N", help="The most passes over the data.")] = 200,
     patience: Annotated[
         int,
@@ -36,10 +47,13 @@ def _settings(
     ] = 25,
     batch_size: Annotated[int, option(_PANEL, "--batch-size", min=1, metavar="N", help="Rows in a step.")] = 64,
     learning_rate: Annotated[float, option(_PANEL, "--learning-rate", metavar="RATE", help="AdamW's.")] = 2e-3,
+    dropout: Annotated[
+        float, option(_PANEL, "--dropout", metavar="P", help="On the attention weights, or the MLP's layer.")
+    ] = 0.1,
     validation: Annotated[
         float, option(_PANEL, "--validation", metavar="SHARE", help="The share of rows held out.")
     ] = 0.15,
-) -> tuple[Settings, Architecture]:
+) -> Settings:
     for flag, value, fits in (
         ("--dropout", dropout, 0 <= dropout < 1),
         ("--learning-rate", learning_rate, 0 < learning_rate < 1),
@@ -47,65 +61,99 @@ def _settings(
     ):
         if not fits:
             raise UsageError(f"{flag} can't be {value}", "Give a number between 0 and 1.")
-    start = design.seeded(hidden_dim, seed)
     return Settings(
-        start, design.residual is not False, dropout, epochs, patience, batch_size, learning_rate, validation
-    ), design
+        design, parse_fusions(fusion), hidden_dim, dropout, epochs, patience, batch_size, learning_rate, validation
+    )
 
 
 def command(
-    inputs: Inputs,
-    target: Annotated[
-        str, option(_PANEL, "--target", metavar="NAME", help="Integer classes, or floating-point values to regress.")
-    ],
+    labelling: Labelled,
+    settings: Annotated[Settings, Group(_settings)],
     path: Annotated[str, option("Output", "-o", "--output", metavar="FILE", help="The weights file to write.")],
-    training: Annotated[tuple[Settings, Architecture], Group(_settings)],
-    selection: Tensors,
+    reading: Read,
     threads: Threads,
     reporting: Report,
     device: Device = "auto",
     force: Force = False,
 ) -> None:
     """Train fusion weights and a linear head on cached features."""
-    (settings, design), placement, start = training, Placement(device.lower(), "torch"), time.perf_counter()
+    placement, start = Placement(device.lower(), "torch"), time.perf_counter()
+    bar = Bar(settings.epochs, not reporting.quiet)
     check_weights_name(path)
-    with ExitStack() as spools:
-        jobs = [Job(group, path) for group in find_inputs(inputs, None, spools).groups]
-        examples = Examples(jobs, selection, target, design.query)
-        settings.validation_rows(len(examples.targets))
-        check_weights_target(path, None, force, examples.files)
 
-        from fusecli.learning.loop import Score
-        from fusecli.learning.placement import train
+    def progress(fusion: str, done: float, best: float | None) -> None:
+        bar.update(done, f"{fusion}, epoch {int(done) + 1}" + ("" if best is None else f", best score {best:.3f}"))
 
-        bar = Bar(settings.epochs, not reporting.quiet, in_bytes=False)
-
-        def progress(done: float, best: Score | None) -> None:
-            bar.update(done, f"epoch {int(done) + 1}" + (f", best score {best.score:.3f}" if best else ""))
-
-        with in_any_case(bar.clear):
-            trained = train(examples, settings, placement, threads, progress)
-    save_weights(trained.weights, path)
-
-    best, seconds, classes = trained.best, time.perf_counter() - start, trained.weights.task == "classification"
-    validation = {"rows": trained.validation_rows, "loss": best.loss, "accuracy" if classes else "r2": best.score}
+    with ExitStack() as spools, in_any_case(bar.clear):
+        found = find_inputs(reading.inputs, None, spools)
+        fitted = Fit(found, reading.selection, labelling, settings._replace(seed=labelling.seed), path, force).run(
+            placement, threads, progress
+        )
+    best, seconds = fitted.best, time.perf_counter() - start
     facts = {
-        "task": trained.weights.task,
-        "rows": len(examples.targets),
-        "epochs": trained.epochs,
-        "best_epoch": best.epoch,
+        "task": best.model.training.task,
+        "rows": fitted.rows,
+        **_as_json(best),
+        "device": best.device,
+        "seconds": seconds,
     }
-    score = f"accuracy {best.score:.1%}, cross-entropy" if classes else f"R squared {best.score:.3f}, squared error"
-    lines = [
-        f"trained on {counted(len(examples.targets) - trained.validation_rows, 'row')} for "
-        f"{counted(trained.epochs, 'epoch')} "
-        f"on {trained.device}, in {seconds_text(seconds)}",
-        f"validation {score} {best.loss:.3g} (epoch {best.epoch}, {counted(trained.validation_rows, 'row')})",
+    if len(fitted.compared) > 1:
+        facts["compared"] = [{"fusion": one.model.weights.fusion, **_as_json(one)} for one in fitted.compared]
+    show_model(best.model, path, reporting, facts, partial(_show, fitted, seconds))
+
+
+def _as_json(trained: Trained) -> dict[str, object]:
+    fields: dict[str, object] = {"epochs": trained.epochs, "best_epoch": trained.best_epoch}
+    name = "accuracy" if trained.model.training.task == "classification" else "r2"
+    for part, found in (("validation", trained.validation), ("test", trained.test)):
+        if found:
+            worst = {} if found.score.worst_column is None else {"worst_r2": found.score.worst_column}
+            fields[part] = {
+                "rows": found.rows,
+                "loss": found.loss,
+                name: found.score.value,
+                "baseline": found.baseline,
+                **worst,
+            }
+    return fields
+
+
+def _show(fitted: Fitted, seconds: float, to: Printer) -> None:
+    best, has_classes = fitted.best, fitted.best.model.training.task == "classification"
+    measure, style = ("accuracy", ".1%") if has_classes else ("R squared", ".3f")
+
+    def cell(found: Evaluation, emphasis: str) -> Cell:
+        value, error, worst = found.score
+        more = "" if worst is None else f", worst column {worst:.3f}"
+        return [(f"{value:{style}}", emphasis), (f" {'±' if to.has_unicode else '+-'} {error:{style}}{more}", "dim")]
+
+    parts = {name: found for name, found in (("validation", best.validation), ("test", best.test)) if found}
+    rows: list[list[Cell]] = [
+        [[], *([(f"{name} {measure} ({counted(found.rows, 'row')})", "dim")] for name, found in parts.items()), []]
     ]
-    show_weights(
-        trained.weights,
-        path,
-        reporting,
-        facts | {"validation": validation, "device": trained.device, "seconds": seconds},
-        lines,
+    for one in fitted.compared:
+        emphasis = "bold green" if one is best else ""
+        scores = [cell(found, emphasis) for found in (one.validation, one.test) if found]
+        rows.append(
+            [[(one.model.weights.fusion, emphasis)], *scores, [(f"epoch {one.best_epoch} of {one.epochs}", "dim")]]
+        )
+    rows.append(
+        [
+            [("commonest class" if has_classes else "the mean", "")],
+            *([(f"{found.baseline:{style}}", "")] for found in parts.values()),
+            [],
+        ]
     )
+    to.table(rows)
+    to.line()
+    chosen = "the epoch and the fusion" if len(fitted.compared) > 1 else "the epoch"
+    advice = "" if best.test else "; test rows in --split give one that isn't"
+    for note in (
+        *masks_text(fitted.features),
+        *fitted.notes,
+        f"held out: {fitted.split}",
+        f"validation chose {chosen}, so its score is a little high{advice}",
+    ):
+        to.line((f"  {note}", "dim"), wrap=True)
+    to.line()
+    to.line((f"trained on {counted(fitted.training_rows, 'row')} on {best.device}, in {seconds_text(seconds)}", ""))

@@ -1,148 +1,71 @@
 """fusecli inspect"""
 
-import math
-import os
-import shlex
-from contextlib import ExitStack, suppress
 from itertools import zip_longest
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from fusecli.base.errors import FusecliError, as_fusecli_error, os_errors_as
+from fusecli.base.errors import as_fusecli_error
 from fusecli.base.text import counted, listed, shape_text, size_text
-from fusecli.cli.advice import Advice, advise
-from fusecli.cli.console import Printer, print_json, show_error
-from fusecli.cli.options import Threads, option
-from fusecli.files.inputs import Input, find_input, open_input
-from fusecli.files.statistics import measure
-from fusecli.files.tensors import Tensor
-from fusecli.fusion.pairing import with_heads
-from fusecli.fusion.storage import SIDECAR_NAME, load_weights
-from fusecli.fusion.weights import Weights
-from fusecli.rows.catalog import Catalog
+from fusecli.cli.console import Cell, Printer, print_json, show_error
+from fusecli.cli.examination import STATISTICS, Facts, examine
+from fusecli.cli.options import Json, Threads, option
+from fusecli.cli.report import shortened
 
 EXAMPLE = "fusecli inspect features.safetensors --stats"
-_STATISTICS = ("min", "max", "mean", "std", "nan", "inf")
-_LONGEST_METADATA = 400
-Facts = dict[str, Any]
+_LONGEST_METADATA, _MOST_METADATA = 240, 5
 
 
 def command(
-    paths: Annotated[list[str], typer.Argument(metavar="FILE", help="Files of tensors, or - for standard input.")],
+    paths: Annotated[
+        list[str], typer.Argument(metavar="INPUT...", help="Files of tensors, folders, or - for standard input.")
+    ],
     threads: Threads,
     stats: Annotated[
-        bool, option("Report", "--stats", help="Read each tensor, for its range, mean, deviation and NaNs.")
+        bool, option("Contents", "--stats", help="Read each tensor, for its range, mean, deviation and NaNs.")
     ] = False,
-    as_json: Annotated[bool, option("Report", "--json", help="Print a line of JSON for each file instead.")] = False,
+    as_json: Json = False,
 ) -> int:
-    """Show a file's tensors and metadata, and the command that fits it."""
+    """Show what a file or a folder holds, and the command that fits it."""
     status = 0
     for i, path in enumerate(paths):
         try:
-            with ExitStack() as spools:
-                facts = _examine(find_input(path, spools), stats, threads)
+            facts = examine(path, stats, threads)
         except Exception as failure:
             show_error(error := as_fusecli_error(failure, path))
             facts, status = {"input": path, "status": "failed", "error": str(error)}, 1
         if as_json:
             print_json(facts)
         elif facts["status"] == "ok":
-            _show(facts, first=not i)
+            _show(Printer(), facts, is_first=not i)
     return status
 
 
-def _examine(given: Input, stats: bool, threads: int) -> Facts:
-    with open_input(given, checkpoint=given.path.endswith(".ckpt")) as source, os_errors_as(given.path):
-        catalog = Catalog([source], [given.stem])
-        tensors = [
-            {
-                "name": name,
-                "shape": tensor.shape,
-                "dtype": tensor.dtype.name,
-                **(_statistics(tensor, threads) if stats else {}),
-            }
-            for name, _, _, tensor in catalog.entries
-        ]
-        source.check_unchanged()
-        path = _quoted(
-            os.path.join(".", given.path) if given.path.startswith("-") and given.spool is None else given.path
-        )
-        if any(name.endswith("attention.in_proj_weight") for name in source.tensors):
-            recorded = catalog.records[0].get("operation") == "weights"
-            settings = "" if recorded else " --features A,B --query A --heads N"
-            advice, commands = Advice([], [], [], None), [f"fusecli fuse INPUT --weights {path}{settings}"]
-        else:
-            advice = advise(catalog, _weights_beside(given))
-            commands = [
-                " ".join(["fusecli", name, path, *map(_quoted, flags)]) for name, flags, _ in advice.suggestions
-            ]
-        return {
-            "input": given.path,
-            "status": "ok",
-            "format": source.format,
-            "bytes": sum(file.status.st_size for file in source.files),
-            "tensors": tensors,
-            "metadata": dict(sorted(source.metadata.items())),
-            "modes": advice.modes,
-            "fusion": advice.fusion,
-            "obstacle": advice.obstacle and str(advice.obstacle),
-            "commands": commands,
-            "conditions": [" and ".join(one.conditions) for one in advice.suggestions],
-        }
-
-
-def _weights_beside(given: Input) -> Weights | None:
-    with suppress(FusecliError):
-        if given.spool is None:
-            return with_heads(load_weights(os.path.join(os.path.dirname(given.path), SIDECAR_NAME))[0], None)
-    return None
-
-
-def _statistics(tensor: Tensor, threads: int) -> Facts:
-    if tensor.dtype.kind not in ("float", "integer"):
-        return dict.fromkeys(_STATISTICS)
-    found = measure(tensor, threads)
-    values = (found.minimum, found.maximum, found.mean, found.deviation) if found.finite else (math.nan,) * 4
-    return {
-        name: value if math.isfinite(value) else None
-        for name, value in zip(_STATISTICS, (*values, found.nan, found.infinite), strict=True)
-    }
-
-
-def _quoted(word: str) -> str:
-    if word.isprintable():
-        return shlex.quote(word)
-    escaped = (chr(byte) if bytes([byte]).isalnum() else f"\\x{byte:02x}" for byte in os.fsencode(word))
-    return f"$'{''.join(escaped)}'"
-
-
-def _show(facts: Facts, first: bool) -> None:
-    to, tensors = Printer(), facts["tensors"]
-    if not first:
+def _show(to: Printer, facts: Facts, is_first: bool) -> None:
+    tensors = facts["tensors"]
+    if not is_first:
         to.line()
-    about = f"  {facts['format']}, {counted(len(tensors), 'tensor')}, {size_text(facts['bytes'])}"
-    to.line((facts["input"], "bold"), (about, "dim"), wrap=True)
+    contents = counted(len(tensors), "tensor")
+    if "files" in facts:
+        contents = f"{counted(facts['files'], 'file')} like {facts['example']}"
+    to.line(
+        (facts["input"], "bold"), (f"  {facts['format']}, {contents}, {size_text(facts['bytes'])}", "dim"), wrap=True
+    )
     to.line()
-    columns = [name for name in _STATISTICS if tensors and name in tensors[0]]
-    rows = [[(heading, "dim") for heading in ("tensor", "shape", "dtype", *columns)]]
-    for tensor in tensors:
-        numbers = [
-            (_number(tensor[name]), "red" if name in ("nan", "inf") and tensor[name] else "") for name in columns
-        ]
-        rows.append([(tensor["name"], "bold"), (shape_text(tensor["shape"]), "cyan"), (tensor["dtype"], ""), *numbers])
-    to.table([[[span] for span in row] for row in rows])
+    columns = [name for name in STATISTICS if tensors and name in tensors[0]]
+    heading: list[Cell] = [[(text, "dim")] for text in ("tensor", "shape", "dtype", *columns)]
+    to.table([heading, *shortened([_row(tensor, columns) for tensor in tensors], name_column=0)])
     to.line()
     lines = [
         (
             f"metadata {key}",
             text if len(text) <= _LONGEST_METADATA else f"{text[:_LONGEST_METADATA]}... (all in --json)",
         )
-        for key, text in facts["metadata"].items()
+        for key, text in list(facts["metadata"].items())[:_MOST_METADATA]
     ]
     lines += [
         ("aggregate modes", ", ".join(facts["modes"])),
-        ("can be fused", facts["fusion"] and listed(facts["fusion"])),
+        ("can be fused", listed(facts["fusion"], 6) if facts["fusion"][1:] else ""),
     ]
     for label, text in [*lines, ("no command fits", facts["obstacle"])]:
         if text:
@@ -153,6 +76,15 @@ def _show(facts: Facts, first: bool) -> None:
         if condition:
             to.line((f"If {condition}:", ""), wrap=True)
         to.line((line, "bold green"))
+
+
+def _row(tensor: Facts, columns: list[str]) -> list[Cell]:
+    lengths = tensor.get("lengths") or [(length, length) for length in tensor["shape"]]
+    shape = shape_text(
+        ["varies" if least is None else least if least == most else f"{least} to {most}" for least, most in lengths]
+    )
+    numbers = [[(_number(tensor[name]), "red" if name in ("nan", "inf") and tensor[name] else "")] for name in columns]
+    return [[(tensor["name"], "bold")], [(shape, "cyan")], [(tensor["dtype"], "")], *numbers]
 
 
 def _number(value: float | None) -> str:

@@ -3,11 +3,12 @@
 Only values that are plainly valid take this way. The rest go on to Typer, which also words the errors.
 """
 
+from collections.abc import Iterable
 from functools import partial
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 
 class PlainValuesCommand(TyperCommand):
@@ -25,7 +26,26 @@ class PlainValuesCommand(TyperCommand):
         option = super().get_help_option(ctx)
         if option:
             option.default = False  # its own default, None, would be validated
+            option.hidden = True  # else it gets a panel of its own, above the command's options
         return option
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        without_types(self.get_params(ctx))
+        super().format_help(ctx, formatter)
+
+
+class PlainGroup(TyperGroup):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        without_types(self.get_params(ctx))
+        super().format_help(ctx, formatter)
+
+
+def without_types(parameters: Iterable[Any]) -> None:
+    """Typer would print <bool> beside a switch, <list[str]> beside the inputs, and a range beside a number."""
+    for parameter in parameters:
+        parameter._get_constraint_help = list
+        if parameter.param_type_name == "argument" or parameter.is_flag:
+            parameter.display_type_rich = lambda ctx: None
 
 
 def _process(validate: Any, kind: Any, declaration: Any, required: bool, context: Any, value: Any) -> Any:

@@ -16,7 +16,7 @@ _REFRESH_SECONDS = 0.1
 class Bar:
     """It is drawn by the threads that report progress, and has none of its own, so workers can be forked under it."""
 
-    def __init__(self, total: float, wanted: bool, in_bytes: bool = True) -> None:
+    def __init__(self, total: float, wanted: bool, in_bytes: bool = False) -> None:
         self._total, self._in_bytes = total, in_bytes
         self._due = time.monotonic() + _DELAY_SECONDS if wanted and sys.stderr.isatty() else float("inf")
         self._progress: Progress | None = None

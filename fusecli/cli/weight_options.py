@@ -1,40 +1,24 @@
 """The options that describe a fusion, shared by fuse, import-weights and fit."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal
 
 from fusecli.base import limits
-from fusecli.base.errors import InputError, UsageError, blame_file
+from fusecli.base.errors import UsageError
 from fusecli.cli.command import Group
-from fusecli.cli.options import option
-from fusecli.files.overwrite import FileId
-from fusecli.fusion.formula import check_heads
-from fusecli.fusion.pairing import with_heads
-from fusecli.fusion.storage import load_weights
-from fusecli.fusion.weights import DEFAULT_HEADS, NewWeights, Weights
+from fusecli.cli.options import Texts, option
+from fusecli.fusion.checkpoint import Locator
+from fusecli.fusion.model import Design
+from fusecli.fusion.weights import DEFAULT_HEADS, FUSIONS
 
 
-class Architecture(NamedTuple):
-    """None stands for what the weights say, or the default."""
-
-    query: str | None
-    heads: int | None
-    residual: bool | None
-    norm: bool | None
-
-    def seeded(self, hidden: int, seed: int | None) -> NewWeights:
-        check_heads(hidden, self.heads or DEFAULT_HEADS, UsageError)
-        return NewWeights(hidden, self.heads or DEFAULT_HEADS, self.norm is not False, seed or 0)
-
-    def load(self, path: str, prefix: str | None) -> tuple[Weights, set[FileId]]:
-        weights, files = load_weights(path, prefix)
-        if self.norm not in (None, weights.norm):
-            flag, have = ("--norm", "have no") if self.norm else ("--no-norm", "were trained with")
-            raise InputError(f"{flag} contradicts the weights, which {have} norms", f"Drop {flag}.", path)
-        with blame_file(path):
-            return with_heads(weights, self.heads), files
+def parse_fusions(text: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name.strip().lower() for name in text.split(",")))
+    if unknown := [name for name in names if name not in FUSIONS]:
+        raise UsageError(f"unknown fusion '{unknown[0]}'", f"The fusions are {', '.join(FUSIONS)}.")
+    return names
 
 
-def _architecture(
+def _attention(
     query: Annotated[
         str | None, option("Fusion", "--query", metavar="NAME", help="The feature that attends over the others.")
     ] = None,
@@ -52,15 +36,51 @@ def _architecture(
         bool | None,
         option("Fusion", "--norm/--no-norm", help="Apply a LayerNorm to each projection.", show_default=False),
     ] = None,
-) -> Architecture:
-    return Architecture(query, heads, residual, norm)
+) -> Design:
+    return Design(query=query, heads=heads, residual=residual, norm=norm)
 
 
-Design = Annotated[Architecture, Group(_architecture)]
-Prefix = Annotated[
-    str | None,
-    option("Weights", "--prefix", metavar="TEXT", help="Which block of a checkpoint; the end of its name is enough."),
-]
+AttentionDesign = Annotated[Design, Group(_attention)]
+
+
+def _design(
+    attention: AttentionDesign,
+    fusion: Annotated[
+        str | None,
+        option(
+            "Fusion", "--fusion", metavar="KIND", help="attention, concat or mlp; by default what the weights show."
+        ),
+    ] = None,
+    activation: Annotated[
+        Literal["gelu", "relu", "silu", "tanh"] | None,
+        option("Fusion", "--activation", metavar="NAME", help="The MLP's: gelu, relu, silu or tanh."),
+    ] = None,
+) -> Design:
+    kinds = () if fusion is None else parse_fusions(fusion)
+    if len(kinds) > 1:
+        raise UsageError(f"--fusion can't be '{fusion}'", "Give one; only fit compares several.")
+    return attention._replace(fusion=kinds[0] if kinds else None, activation=activation)
+
+
+def _locator(
+    prefix: Annotated[
+        str | None,
+        option("Weights", "--prefix", metavar="TEXT", help="Which block of a checkpoint, by the end of its name."),
+    ] = None,
+    rename: Annotated[
+        Texts,
+        option("Weights", "--rename", metavar="OLD=NEW", help="Replace a part of the checkpoint's names; repeatable."),
+    ] = None,
+) -> Locator:
+    renames = [text.partition("=") for text in rename or ()]
+    for old, sign, _ in renames:
+        if not (old and sign):
+            raise UsageError(f"--rename can't be '{old}{sign}'", "Give OLD=NEW, as in cross.=attention.")
+    return Locator(prefix, [(old, new) for old, _, new in renames])
+
+
+Designed = Annotated[Design, Group(_design)]
+Located = Annotated[Locator, Group(_locator)]
 HIDDEN_DIM = option(
     "Weights", "--hidden-dim", min=1, max=limits.HIDDEN_WIDTH, metavar="H", help="The hidden width of new weights."
 )

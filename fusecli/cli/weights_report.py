@@ -1,48 +1,46 @@
 """The report on a weights file that was written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from fusecli.cli.console import Printer, print_json
 from fusecli.cli.options import Reporting
-from fusecli.fusion.weights import Weights
+from fusecli.cli.report import shortened
+from fusecli.fusion.model import Model
 
 
-def show_weights(
-    weights: Weights, path: str, reporting: Reporting, facts: Mapping[str, object], lines: Sequence[str] = ()
+def show_model(
+    model: Model,
+    path: str,
+    reporting: Reporting,
+    facts: Mapping[str, object],
+    show_more: Callable[[Printer], None] | None = None,
 ) -> None:
-    """`facts` join the JSON, and `lines` the report for people."""
-    features = list(zip(weights.features or (), weights.widths, strict=True))
+    """`facts` join the JSON, and `show_more` adds to the report for people."""
+    weights, is_attention = model.weights, model.weights.fusion == "attention"
+    features = list(zip(model.features, weights.widths, strict=True))
     if reporting.json:
-        settings = {
-            "hidden_dim": weights.hidden,
-            "heads": weights.heads,
+        fields = {**facts, "output": path, "status": "ok", "fusion": weights.fusion, "hidden_dim": weights.hidden}
+        fields["features"] = [{"name": name, "width": width} for name, width in features]
+        attention = {
+            "query": model.features[model.query],
+            "heads": model.heads,
             "norm": weights.norm,
-            "residual": weights.residual,
+            "residual": model.residual,
         }
-        named = [{"name": name, "width": width} for name, width in features]
-        query = features[weights.query or 0][0]
-        print_json(
-            {
-                **facts,
-                "output": path,
-                "status": "ok",
-                "features": named,
-                "query": query,
-                **settings,
-                "digest": weights.digest,
-            }
-        )
+        print_json(fields | (attention if is_attention else dict.fromkeys(attention)) | {"digest": weights.digest})
     elif not reporting.quiet:
         to = Printer()
-        to.line((f"weights: {weights.description}", "bold"))
+        to.line((f"weights: {model.description}", "bold"))
         to.line()
-        to.table(
-            [
-                [[("query" if i == weights.query else "key", "blue")], [(name, "bold")], [(f"width {width}", "")]]
-                for i, (name, width) in enumerate(features)
-            ]
-        )
+        roles = [
+            "feature" if not is_attention else "query" if i == model.query else "key" for i in range(len(features))
+        ]
+        rows = [
+            [[(role, "blue")], [(name, "bold")], [(f"width {width}", "")]]
+            for role, (name, width) in zip(roles, features, strict=True)
+        ]
+        to.table(shortened(rows))
         to.line()
-        for line in lines:
-            to.line((line, ""))
+        if show_more:
+            show_more(to)
         to.line(("wrote ", "green"), (path, "bold"))

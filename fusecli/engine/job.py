@@ -153,12 +153,18 @@ class Runner:
         catalog, file, options = plan.contents.catalog, plan.file, self.output
         sources = describe_sources(job, catalog, result_folder(job.output))
         sources_json = provenance.compact_json(sources)
-        if options.resume and all(given.spool is None for given in job.inputs) and file.is_done(job.output, sources_json):
+        if (
+            options.resume
+            and all(given.spool is None for given in job.inputs)
+            and file.is_done(job.output, sources_json)
+        ):
             return self.outcome("skipped", plan, None, None, describe, file.notes)
 
         def check(to: Destination) -> None:
             if to.status or to.is_stream:
-                check_replaceable(to, None if job.named else sources, options.force, self.protected | catalog.file_ids())
+                check_replaceable(
+                    to, None if job.named else sources, options.force, self.protected | catalog.file_ids()
+                )
 
         def write(backend: Backend) -> Outcome:
             if options.dry_run:
@@ -172,12 +178,17 @@ class Runner:
         self.place(Work(plan.flops, plan.input_bytes + file.layout.nbytes))
         return self.on_device(write)
 
-    def compute(self, plan: Plan, backend: Backend, writer: Writer, wanted: Container[str], progress: Progress | None) -> Any:
+    def compute(
+        self, plan: Plan, backend: Backend, writer: Writer, wanted: Container[str], progress: Progress | None
+    ) -> Any:
         """Of the kept columns, only those whose names are `wanted` are written."""
         if plan.kept:
             copy_columns([column for column in plan.kept if column.name in wanted], writer)
         findings = stream(plan, backend, writer, self.threads, progress)
-        plan.contents.catalog.check_unchanged()
+        catalog = plan.contents.catalog
+        catalog.check_unchanged()
+        for source in catalog.sources[: catalog.inputs]:
+            source.close()  # which is when a compressed member's checksum is known
         return findings
 
     def outcome(
@@ -193,4 +204,6 @@ class Runner:
         if summary and notes:
             summary = summary._replace(notes=(*summary.notes, *notes))
         rows = (alignment.rows, alignment.stored_rows.get(0, alignment.rows) - alignment.rows, alignment.table_rows)
-        return Outcome(status, 0, summary, backend and (backend.name, backend.device), plan.input_bytes, rows, findings)
+        return Outcome(
+            status, 0, summary, (backend.name, backend.device) if backend else None, plan.input_bytes, rows, findings
+        )

@@ -119,7 +119,9 @@ class Plan:
 def recipes_of(contents: Contents) -> list[Recipe | None]:
     """For each feature, how fusecli made it, if it did."""
     records = [contents.catalog.records[feature.entry.origin] for feature in contents.features]
-    is_result = [record.get("result") == f.entry.whole.own_name for f, record in zip(contents.features, records, strict=True)]
+    is_result = [
+        record.get("result") == f.entry.whole.own_name for f, record in zip(contents.features, records, strict=True)
+    ]
     return [recipe_of(record) if is_so else None for record, is_so in zip(records, is_result, strict=True)]
 
 

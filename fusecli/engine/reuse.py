@@ -58,10 +58,12 @@ class PlanCache:
     def plan(self, source: Source, make_plan: Callable[[Catalog], Plan], any_stem: bool) -> Plan:
         """With `any_stem`, a tensor that is named after its file may go by another file's name in the plan."""
         tensors = source.tensors
-        if len(tensors) > _MOST_TENSORS or any([isinstance(tensor, RaggedTensor) for tensor in tensors.values()]):
+        if len(tensors) > _MOST_TENSORS or any(isinstance(tensor, RaggedTensor) for tensor in tensors.values()):
             return make_plan(Catalog([source]))
         stem = source.stem if any_stem else None
-        described = [(name != stem and name, t.dtype.name, t.shape, t.strides, t.big_endian) for name, t in tensors.items()]
+        described = [
+            (name != stem and name, t.dtype.name, t.shape, t.strides, t.big_endian) for name, t in tensors.items()
+        ]
         # A result's record differs from file to file only in its end, which no plan looks at.
         metadata = [text.partition(',"sources":')[0] for text in source.metadata.values()]
         key = (source.format, len(source.unnamed), *described, *metadata)
@@ -75,7 +77,9 @@ class PlanCache:
         slots = [_Slot(tensor) for tensor in tensors.values()]
         source.tensors = {name: slot.as_tensor() for name, slot in zip(tensors, slots, strict=True)}
         plan = make_plan(Catalog([source]))
-        has_own_text = any(column.dtype.kind == "text" for column in plan.kept[plan.has_file_id and plan.output.merging :])
+        has_own_text = any(
+            column.dtype.kind == "text" for column in plan.kept[plan.has_file_id and plan.output.merging :]
+        )
         looked_at_values = any(slot.is_used for slot in slots) or plan.contents.catalog.side_sources
         if not looked_at_values and not has_own_text and not plan.contents.selection.row_per_tensor:
             if len(self._plans) >= _PLANS_KEPT:

@@ -18,7 +18,13 @@ class StepLayout:
     """Where each step of a result goes. A row is as long as its longest feature, or as all of them `end_to_end`."""
 
     def __init__(
-        self, features: Sequence[Feature], steps_axis: str, merging: bool, may_pack: bool = True, end_to_end: bool = False, keeps_steps: bool = True
+        self,
+        features: Sequence[Feature],
+        steps_axis: str,
+        merging: bool,
+        may_pack: bool = True,
+        end_to_end: bool = False,
+        keeps_steps: bool = True,
     ) -> None:
         """Without `keeps_steps`, each row has been pooled to one."""
         self._keeps_steps, self._has_steps = keeps_steps, keeps_steps and features[0].has_steps
@@ -75,7 +81,9 @@ class StepLayout:
         row_starts = np.arange(rows.start, rows.stop) * self.length if self.offsets is None else self.offsets[rows]
         return row_starts[steps.row] + steps.start
 
-    def write(self, name: str, rows: slice, steps: Steps, stored: np.ndarray, writer: Writer, fill_gaps: bool = True) -> None:
+    def write(
+        self, name: str, rows: slice, steps: Steps, stored: np.ndarray, writer: Writer, fill_gaps: bool = True
+    ) -> None:
         """`stored` is (steps, units). With `fill_gaps`, no other real step lies between these."""
         units = stored.shape[1]
         if self.offsets is None and steps.total == steps.rows * self.length:

@@ -33,14 +33,18 @@ class Summary(NamedTuple):
 def summarize(plan: Plan) -> Summary:
     description, contents = plan.description, plan.contents
     features = tuple(
-        Line(role, f.name, f.entry.tensor.shape, _axis_names(f, description), f.reader.dtype.name, _padding_text(f))
+        Line(role, f.name, f.entry.tensor.shape, _axis_names(f, description), f.reader.dtype.name, padding_text(f))
         for f, role in zip(plan.features, description.roles, strict=True)
     )
     masks = _mask_lines(plan.features, description)
     used = {line.name for line in masks} | {entry.name for entry in contents.used}
-    left_out = tuple(e.name for e in contents.catalog.entries if e.name not in used and not contents.catalog.is_column(e))
+    left_out = tuple(
+        e.name for e in contents.catalog.entries if e.name not in used and not contents.catalog.is_column(e)
+    )
     outputs = output_lines(plan.outputs, len(plan.computed))
-    return Summary(description.title, features, masks, outputs, left_out, (*description.notes, *contents.alignment.notes))
+    return Summary(
+        description.title, features, masks, outputs, left_out, (*description.notes, *contents.alignment.notes)
+    )
 
 
 def output_lines(specs: Sequence[TensorSpec], computed: int) -> tuple[Line, ...]:
@@ -60,7 +64,7 @@ def _axis_names(feature: Feature, description: Description) -> tuple[str, ...]:
     return tuple(names[axis] if axis in names else next(steps, description.steps) for axis in feature.axes)
 
 
-def _padding_text(feature: Feature) -> str:
+def padding_text(feature: Feature) -> str:
     parts = ["one sample"] if feature.is_one_sample else []
     if feature.packing:
         parts.append(f"packed into {counted(feature.reader.rows, 'row')}")

@@ -86,7 +86,6 @@ def _read_table(source: Source, file: OpenFile, open_table: Callable[[OpenFile, 
             check_expansion(expanded_bytes, file)
         if record := (table.schema.metadata or {}).get(b"fusecli"):
             source.metadata["fusecli"] = record.decode()
-    file.was_read = False
 
 
 def read_parquet(source: Source, file: OpenFile) -> None:

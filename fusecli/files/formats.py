@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from typing import NamedTuple
@@ -81,11 +81,18 @@ def reader_of(format: Format) -> Reader:
     return getattr(import_module(f"fusecli.files.{module}"), function)
 
 
+def format_shown_by(file: OpenFile) -> Format | None:
+    return _match(os.pread(file.descriptor, _HEAD_BYTES, 0), FORMATS)
+
+
+def _match(head: bytes, formats: Sequence[Format]) -> Format | None:
+    return next((format for format in formats if re.match(format.signature, head, re.DOTALL)), None)
+
+
 def identify(file: OpenFile) -> Format:
     """Libraries' own errors don't tell a failed download from a renamed file."""
     head, promised = os.pread(file.descriptor, _HEAD_BYTES, 0), split_name(file.path)[1]
-    likely_first = (promised, *FORMATS) if promised else FORMATS
-    found = next((format for format in likely_first if re.match(format.signature, head, re.DOTALL)), None)
+    found = _match(head, (promised, *FORMATS) if promised else FORMATS)
     if not found and promised and promised.name == "torch" and head.startswith(b"PK\x03\x04") and len(head) > 64:
         return promised  # a TorchScript archive, or one that was zipped again
     if found and (promised in (None, found) or (promised and {found.name, promised.name} == _INTERCHANGEABLE)):

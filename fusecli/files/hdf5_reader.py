@@ -36,7 +36,6 @@ def read_hdf5(source: Source, file: OpenFile) -> None:
         datasets = _Datasets(source, file, root)
         datasets.add_group(h5g.open(root.id, b"/"), (), ())
         source.metadata = _scalar_attributes(root)
-    file.was_read = False
 
 
 def _scalar_attributes(root: h5py.File) -> dict[str, str]:

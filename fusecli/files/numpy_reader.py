@@ -95,9 +95,7 @@ def read_npy(source: Source, file: OpenFile) -> None:
             f"{file.status.st_size - header.end:,} bytes follow its array, as after several np.save calls on one file",
             "Save one array a file, or use np.savez.",
         )
-    source.add(source.stem, tensor := _tensor(header, file, file.path))
-    if tensor.store is file:
-        source.header_size = header.size
+    source.add(source.stem, _tensor(header, file, file.path))
 
 
 def open_archive(source: Source, file: OpenFile) -> "ZipFile":
@@ -119,7 +117,6 @@ def read_npz(source: Source, file: OpenFile) -> None:
                 raise ValueError(f"{member.filename} is shorter than its shape {header.shape}")
         store = DeferredStore(partial(members.store, member))
         source.add(member.filename.removesuffix(".npy"), _tensor(header, store, file.path))
-    file.was_read = False
 
 
 class _Members:

@@ -76,7 +76,9 @@ def check_replaceable(
         raise FileError("this file exists, and it doesn't record being a result of fusecli", FORCE_HINT, to.path)
     if sources is None or not earlier:
         return
-    before, now = ([one.get("path") for one in some if "side" not in one] for some in (earlier.get("sources", []), sources))
+    before, now = (
+        [one.get("path") for one in some if "side" not in one] for some in (earlier.get("sources", []), sources)
+    )
     if before != now or None in now:
         origin = ", ".join(name or "a pipe" for name in before[:3])
         raise FileError(f"this file holds the result of another input ({origin})", FORCE_HINT, to.path)

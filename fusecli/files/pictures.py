@@ -30,5 +30,9 @@ def save_picture(figure: Any, path: str, title: str) -> None:
     from matplotlib import rc_context
 
     # Without a salt and with a date, the same plot would give other bytes each time.
-    with rc_context({"svg.hashsalt": title}), whole_file(Destination(path)) as descriptor, open(descriptor, "wb", closefd=False) as file:
+    with (
+        rc_context({"svg.hashsalt": title}),
+        whole_file(Destination(path)) as descriptor,
+        open(descriptor, "wb", closefd=False) as file,
+    ):
         figure.savefig(file, format=os.path.splitext(path)[1][1:].lower(), metadata={"Title": title, "Date": None})

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
+
+from fusecli.base.dtypes import U8
 from fusecli.base.errors import FileError
 from fusecli.base.text import portable
 from fusecli.files.stores import OpenFile
 from fusecli.files.tensors import Tensor, TextTensor
-from fusecli.base.dtypes import U8
-import numpy as np
 
 FORMAT_VERSION = 1
 METADATA_KEY = "fusecli"

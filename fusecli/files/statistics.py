@@ -1,17 +1,17 @@
 """A tensor's statistics, streamed."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from fusecli.base.minifloats import decode
-from fusecli.base.slicing import boxes, cut
-from fusecli.files.tensors import RaggedTensor, Tensor
 from fusecli.base.dtypes import DType
+from fusecli.base.minifloats import decode
+from fusecli.base.slicing import cut
+from fusecli.files.tensors import Tensor
 
 _PIECE_ELEMENTS = 1 << 18
 _PIECES_PER_TASK = 32
@@ -36,18 +36,11 @@ class Statistics(NamedTuple):
 def measure(tensor: Tensor, threads: int) -> Statistics:
     pool = ThreadPoolExecutor(threads)
     try:
-        pieces = list(_pieces(tensor))
+        pieces = list(tensor.pieces(_PIECE_ELEMENTS))
         tasks = (pieces[some] for some in cut(len(pieces), _PIECES_PER_TASK))
         return reduce(_joined, pool.map(partial(_measure_pieces, tensor.dtype), tasks), Statistics())
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _pieces(tensor: Tensor) -> Iterator[Callable[[], np.ndarray]]:
-    """Reads that cover the tensor in the order of its store."""
-    tensor = tensor.packed() if isinstance(tensor, RaggedTensor) else tensor
-    tensor = tensor.transpose(sorted(range(len(tensor.shape)), key=tensor.strides.__getitem__, reverse=True))
-    return (partial(tensor.read, box) for box in boxes(tensor.shape, _PIECE_ELEMENTS))
 
 
 def _measure_pieces(dtype: DType, pieces: list[Callable[[], np.ndarray]]) -> Statistics:
@@ -56,10 +49,12 @@ def _measure_pieces(dtype: DType, pieces: list[Callable[[], np.ndarray]]) -> Sta
 
 
 def _measure_values(values: np.ndarray) -> Statistics:
+    if not values.size:
+        return Statistics()
     lowest, highest = values.min().item(), values.max().item()
     if not (math.isfinite(lowest) and math.isfinite(highest)):
         finite, nan = values[np.isfinite(values)], int(np.count_nonzero(np.isnan(values)))
-        rest = _measure_values(finite) if len(finite) else Statistics()
+        rest = _measure_values(finite)
         return rest._replace(nan=nan, infinite=len(values) - len(finite) - nan)
     centred = values.astype("f8")
     mean = float(centred.mean())

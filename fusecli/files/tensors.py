@@ -1,8 +1,8 @@
 """Tensors whose shapes are known and whose elements are fetched on demand."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from itertools import product
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from fusecli.base import dtypes
 from fusecli.base.dtypes import DType
 from fusecli.base.minifloats import decode
-from fusecli.base.slicing import Box, cut
+from fusecli.base.slicing import Box, boxes, cut
 from fusecli.files.scratch import ScratchFile
 from fusecli.files.stores import CALL_BYTES, DeferredStore, MemoryStore, Store
 
@@ -100,6 +100,11 @@ class Tensor:
         if self.big_endian:
             into.byteswap(inplace=True)
 
+    def pieces(self, most_elements: int) -> Iterator[Callable[[], np.ndarray]]:
+        """Reads that cover the tensor's stored bits, in the order of its store."""
+        in_order = self.transpose(sorted(range(len(self.shape)), key=self.strides.__getitem__, reverse=True))
+        return (partial(in_order.read, box) for box in boxes(in_order.shape, most_elements))
+
     def values(self) -> np.ndarray:
         """The whole tensor as numbers."""
         stored = self.read(tuple(slice(0, length) for length in self.shape))
@@ -159,7 +164,7 @@ def text_tensor(texts: Sequence[str]) -> TextTensor:
 
 
 class RaggedTensor(Tensor):
-    """Rows of different lengths: (rows, RAGGED) or (rows, RAGGED, width). The steps lie end to end in the store."""
+    """Rows of different lengths: (rows, RAGGED) or (rows, RAGGED, width). A row's steps follow each other."""
 
     mean_steps: float  # of a row; it may be an estimate
 
@@ -171,11 +176,16 @@ class RaggedTensor(Tensor):
         """Each row's address in the store, and its number of steps."""
         raise NotImplementedError
 
-    def packed(self) -> Tensor:
-        """(all rows' steps, ...)."""
-        addresses, counts = self.locate(np.arange(self.shape[0]))
-        shape, start = (int(counts.sum()), *self.shape[2:]), int(addresses[0]) if len(counts) else 0
-        return Tensor(self.dtype, shape, self.store, start)
+    def pieces(self, most_elements: int) -> Iterator[Callable[[], np.ndarray]]:
+        step_elements = math.prod(self.shape[2:])
+        for rows in cut(self.shape[0], int(most_elements / max(1, self.mean_steps * step_elements))):
+            yield partial(self._read_rows, np.arange(rows.start, rows.stop), step_elements)
+
+    def _read_rows(self, rows: np.ndarray, step_elements: int) -> np.ndarray:
+        addresses, counts = self.locate(rows)
+        into = np.empty(int(counts.sum()) * step_elements, self.dtype.storage)
+        self.gather(addresses[counts > 0], into, counts[counts > 0] * step_elements * into.itemsize)
+        return into
 
     def dense(self) -> Tensor:
         """The same values without a ragged axis. It is an error, now or on reading, if the rows differ in length."""

@@ -104,7 +104,9 @@ class Writer:
             self._count(stored)
             self._sink(self._addresses[name] + first_element * stored.itemsize, stored.view("u1").data)
 
-    def write_runs(self, name: str, starts: np.ndarray, lengths: np.ndarray, stored: np.ndarray, fill_gaps: bool) -> None:
+    def write_runs(
+        self, name: str, starts: np.ndarray, lengths: np.ndarray, stored: np.ndarray, fill_gaps: bool
+    ) -> None:
         """`stored` is (items, elements); each run of so many items goes to the element `starts` says.
 
         With `fill_gaps`, nothing else belongs between the runs, so they may be written together with zeros.

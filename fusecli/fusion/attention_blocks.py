@@ -74,7 +74,10 @@ class AttentionBlocks:
         self._features, self._model, self._outputs, self._layers = plan.features, model, outputs, layers
         self._strategy, self._budget, self._compiled = strategy, budget, compiled
         self._zero_empty_rows = plan.contents.selection.zero_empty_rows
-        self._query, self._key_positions = plan.features[model.query], [i for i in range(len(plan.features)) if i != model.query]
+        self._query, self._key_positions = (
+            plan.features[model.query],
+            [i for i in range(len(plan.features)) if i != model.query],
+        )
         self._keys = [plan.features[i] for i in self._key_positions]
         self._weights_writer = None
         # Where each key feature's tokens are among the attention weights. Otherwise only their order matters.
@@ -82,7 +85,9 @@ class AttentionBlocks:
         if outputs.attention or heat_map:
             self._key_lengths = [key.reader.longest for key in self._keys]
             names = [key.name for key in self._keys]
-            stats = AttentionStats(self._query.reader.longest, dict(zip(names, self._key_lengths, strict=True)), heat_map)
+            stats = AttentionStats(
+                self._query.reader.longest, dict(zip(names, self._key_lengths, strict=True)), heat_map
+            )
             self._weights_writer = WeightsWriter(outputs, stats, sum(self._key_lengths))
         self._tiling = choose_tiling(sizes, strategy, budget, sum(self._key_lengths) if self._weights_writer else 0)
 
@@ -97,12 +102,19 @@ class AttentionBlocks:
         if not self._zero_empty_rows:
             names = [key.name for key in self._keys]
             refuse_rows_without_keys(keys, names, lambda row: self._query.row_label(chunk.start + row))
-        head = ChunkHead(self._model, self._outputs.head, self._features, chunk, each, queries) if self._outputs.head else None
+        head = (
+            ChunkHead(self._model, self._outputs.head, self._features, chunk, each, queries)
+            if self._outputs.head
+            else None
+        )
         costs = queries.counts * tiling.per_query + sum(steps.counts for steps in keys) * tiling.per_key
         fewest_rows = min(FEWEST_TOKENS, self._budget.tokens) // max(1, *(steps.longest for steps in each))
         blocks: list[_Block] = []
         for some in cut_by_cost(queries.rows, costs, self._budget.block, max(1, fewest_rows)):
-            rows, own = slice(chunk.start + some.start, chunk.start + some.stop), [steps.of_rows(some) for steps in each]
+            rows, own = (
+                slice(chunk.start + some.start, chunk.start + some.stop),
+                [steps.of_rows(some) for steps in each],
+            )
             own_queries = own[self._model.query]
             keeps_keys = sum(own[i].total for i in self._key_positions) <= tiling.kept_keys
             # Keys that are too many to keep are encoded again for each span of queries, so those are longer.
@@ -110,7 +122,9 @@ class AttentionBlocks:
             spans = spans_of(own_queries, most)
             encoded_keys = _EncodedKeys() if keeps_keys and (len(spans) > 1 or self._weights_writer) else None
             for span in spans:
-                blocks.append(_Block(len(blocks), rows, own_queries.between(span.start, span.stop), own, encoded_keys, head))
+                blocks.append(
+                    _Block(len(blocks), rows, own_queries.between(span.start, span.stop), own, encoded_keys, head)
+                )
         if head:
             head.blocks = len(blocks)
             if not self._zero_empty_rows:
@@ -143,7 +157,9 @@ class AttentionBlocks:
                     else:
                         weights = attention.weights(queries, tokens, ops.cast(log_total, worker.arithmetic))
                     some_keys = keys.steps.between(span.start, span.stop)
-                    self._weights_writer.write(block.rows, block.queries, some_keys, weights, len(spans) == 1, blame, worker)
+                    self._weights_writer.write(
+                        block.rows, block.queries, some_keys, weights, len(spans) == 1, blame, worker
+                    )
             return mixed
 
         tokens = worker.rows(self._query, block.queries).read(0, block.queries.longest)

@@ -36,7 +36,9 @@ class AttentionStats:
             self._by_feature += by_feature
         if self._totals is None:
             return
-        key_bins, firsts, keys_per_bin = np.unique(positions * self._bins[1] // self._key_ends[-1], return_index=True, return_counts=True)
+        key_bins, firsts, keys_per_bin = np.unique(
+            positions * self._bins[1] // self._key_ends[-1], return_index=True, return_counts=True
+        )
         query_bins = indices_of(queries.start, queries.length) * self._bins[0] // self._queries
         order = np.argsort(query_bins, kind="stable")
         query_bins, starts, queries_per_bin = np.unique(query_bins[order], return_index=True, return_counts=True)
@@ -47,5 +49,7 @@ class AttentionStats:
 
     def findings(self) -> AttentionFindings:
         shares = dict(zip(self._keys, (self._by_feature / (self._by_feature.sum() or 1)).tolist(), strict=True))
-        heat_map = None if self._totals is None else self._totals[0] / np.where(self._totals[1], self._totals[1], np.nan)
+        heat_map = (
+            None if self._totals is None else self._totals[0] / np.where(self._totals[1], self._totals[1], np.nan)
+        )
         return AttentionFindings(shares, heat_map, self._queries, self._keys)

@@ -19,7 +19,9 @@ class WeightsWriter:
     ) -> None:
         """`weights` is (queries, the most `keys` of a row). Only one long row's keys come in several spans."""
         first, stop = (0, self._stored_keys) if are_all_keys else (int(bound[0]) for bound in keys.bounds())
-        placed = _at_positions(np.array(worker.ops.store(weights, worker.arithmetic)), queries, keys, slice(first, stop))
+        placed = _at_positions(
+            np.array(worker.ops.store(weights, worker.arithmetic)), queries, keys, slice(first, stop)
+        )
         self.stats.add(placed, queries, slice(first, stop))
         spec, layout = self._outputs.attention, self._outputs.layout
         if not spec:
@@ -38,7 +40,9 @@ def _at_positions(by_rank: np.ndarray, queries: Steps, keys: Steps, columns: sli
     if isinstance(keys, EvenSteps) and keys.counts == width:
         return by_rank
     positions = np.full((keys.rows, by_rank.shape[1]), width)  # a spare column takes what lies past a row's keys
-    positions[np.arange(by_rank.shape[1]) < keys.each_count[:, None]] = indices_of(keys.start, keys.length) - columns.start
+    positions[np.arange(by_rank.shape[1]) < keys.each_count[:, None]] = (
+        indices_of(keys.start, keys.length) - columns.start
+    )
     placed = np.zeros((len(by_rank), width + 1), by_rank.dtype)
     np.put_along_axis(placed, np.repeat(positions, queries.each_count, 0), by_rank, 1)
     return np.ascontiguousarray(placed[:, :width])

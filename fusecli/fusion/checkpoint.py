@@ -50,7 +50,9 @@ def _renamed(tensors: Mapping[str, Tensor], renames: Sequence[tuple[str, str]]) 
         at_a_part = re.compile(rf"(?<![^.]){re.escape(old)}")
         pattern = at_a_part if any(map(at_a_part.search, tensors)) else re.compile(re.escape(old))
         if not any(map(pattern.search, tensors)):
-            raise InputError(f"--rename finds no {old} in its tensors' names ({listed(tensors, 6)})", "Check the spelling.")
+            raise InputError(
+                f"--rename finds no {old} in its tensors' names ({listed(tensors, 6)})", "Check the spelling."
+            )
         renamed = {pattern.sub(new.replace("\\", r"\\"), name): tensor for name, tensor in tensors.items()}
         if len(renamed) < len(tensors):
             raise InputError(f"--rename {old}={new} gives two tensors one name", "Give more of the old name.")
@@ -118,7 +120,9 @@ def _check_block(block: Mapping[str, Tensor], prefix: str, fusion: str, has_head
                 "Check that all tensors come from one model.",
             )
     if hidden > limits.HIDDEN_WIDTH:
-        raise InputError(f"the hidden width {hidden:,} is over the limit of {limits.HIDDEN_WIDTH:,}", "Use a smaller model.")
+        raise InputError(
+            f"the hidden width {hidden:,} is over the limit of {limits.HIDDEN_WIDTH:,}", "Use a smaller model."
+        )
 
 
 def _finite_values(name: str, tensor: Tensor) -> np.ndarray:

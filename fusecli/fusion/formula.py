@@ -29,7 +29,9 @@ class AttentionLayers(NamedTuple):
     post_norm: Layer
 
 
-def attention_fusion(layers: AttentionLayers, tokens: Tokens, attend: Attend, has_key: np.ndarray | None, ops: Ops) -> Array:
+def attention_fusion(
+    layers: AttentionLayers, tokens: Tokens, attend: Attend, has_key: np.ndarray | None, ops: Ops
+) -> Array:
     """The query feature's `tokens` attend over those of the other features. `has_key` is False where a row has none."""
     query = layers.encode_query(tokens.values)  # (tokens, hidden)
     mixed = attend(tokens.holding(layers.to_queries(query)))  # (tokens, heads * d)
@@ -46,7 +48,9 @@ class TokenLayers(NamedTuple):
 
 def token_fusion(layers: TokenLayers, features: Sequence[Array], ops: Ops) -> Array:
     """Concat and MLP fusion, which work token by token; and attention fusion of one feature, which only encodes it."""
-    encoded = [encode(values) for encode, values in zip(layers.encoders, features, strict=True)]  # (tokens, hidden) each
+    encoded = [
+        encode(values) for encode, values in zip(layers.encoders, features, strict=True)
+    ]  # (tokens, hidden) each
     return layers.finish(ops.concat(encoded, -1))
 
 

@@ -30,10 +30,17 @@ def head_specs(model: Model, samples: int, dtype: DType, output: OutputOptions) 
     if not (task := model.training.task):
         return []
     if task == "classification" and output.format is CsvResult:
-        return [text_spec("prediction", samples, class_names(model).itemsize), TensorSpec("probability", dtype, (samples,), ("batch",))]
+        return [
+            text_spec("prediction", samples, class_names(model).itemsize),
+            TensorSpec("probability", dtype, (samples,), ("batch",)),
+        ]
     bias = model.weights.tensors["head.bias"]
     shape = (samples,) if model.training.scalar_head else (samples, len(bias))
-    return [TensorSpec(HEAD_OUTPUTS[task], F64 if bias.itemsize == 8 and not output.dtype else dtype, shape, ("batch", "outputs"))]
+    return [
+        TensorSpec(
+            HEAD_OUTPUTS[task], F64 if bias.itemsize == 8 and not output.dtype else dtype, shape, ("batch", "outputs")
+        )
+    ]
 
 
 def whole_samples(chunks: Sequence[slice], model: Model, frames: int | None) -> Sequence[slice]:
@@ -49,7 +56,13 @@ class ChunkHead:
     """Gathers what the blocks of one chunk give. The last to finish writes the outputs."""
 
     def __init__(
-        self, model: Model, specs: Sequence[TensorSpec], features: Sequence[Feature], chunk: slice, each: Sequence[Steps], fused: Steps
+        self,
+        model: Model,
+        specs: Sequence[TensorSpec],
+        features: Sequence[Feature],
+        chunk: slice,
+        each: Sequence[Steps],
+        fused: Steps,
     ) -> None:
         self._model, self._specs, self._chunk, self._name = model, specs, chunk, features[model.query].name
         self._frames, self._blame = features[0].frames or 1, blame_features(features, chunk, each)
@@ -59,7 +72,9 @@ class ChunkHead:
 
     def refuse_empty_samples(self) -> None:
         if not self._counts.all():
-            raise empty_row_error(self._chunk.start // self._frames + self._counts.argmin(), f"token in {self._name} for the head")
+            raise empty_row_error(
+                self._chunk.start // self._frames + self._counts.argmin(), f"token in {self._name} for the head"
+            )
 
     def add(self, block: int, rows: slice, fused: Tokens, worker: Worker) -> None:
         """The head is linear, so it can take each block's sums before they are added up."""
@@ -80,5 +95,7 @@ class ChunkHead:
             names = class_names(self._model)
             worker.writer.write(self._specs[0].name, first_sample * names.itemsize, as_bytes(names[outputs.argmax(1)]))
             outputs = 1 / np.exp(outputs - outputs.max(1, keepdims=True)).sum(1)
-        stored = worker.checked(spec, worker.ops.load(outputs, F64, F64), lambda sample: self._blame(sample * self._frames))
+        stored = worker.checked(
+            spec, worker.ops.load(outputs, F64, F64), lambda sample: self._blame(sample * self._frames)
+        )
         worker.writer.write(spec.name, first_sample * math.prod(spec.shape[1:]), stored)

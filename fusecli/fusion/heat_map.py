@@ -34,7 +34,11 @@ def draw(path: str, findings: AttentionFindings, query: str, untrained: bool) ->
     # Each feature's tokens are numbered from its own 0, and stop short of the next one's.
     first, second = MaxNLocator(_TICKS, integer=True).tick_values(0, max(1, starts[-1] - 1))[:2]
     spacing = int(second - first)
-    numbered = [(start, token) for start, count in zip(starts, keys, strict=False) for token in range(0, max(1, count - spacing // 2), spacing)]
+    numbered = [
+        (start, token)
+        for start, count in zip(starts, keys, strict=False)
+        for token in range(0, max(1, count - spacing // 2), spacing)
+    ]
     axes.set_xticks([start + token for start, token in numbered], [str(token) for _, token in numbered])
     axes.set_xlabel("key token")
     axes.set_ylabel(f"query token ({printable(query)})", parse_math=False)

@@ -22,7 +22,11 @@ class LayerMaker:
         self.ops, self.dtype = ops, dtype
 
     def load(self, values: np.ndarray | None, order: Literal["C", "K"] = "C") -> Array:
-        return None if values is None else self.ops.load(values.astype(self.dtype.storage, order, copy=False), self.dtype, self.dtype)
+        return (
+            None
+            if values is None
+            else self.ops.load(values.astype(self.dtype.storage, order, copy=False), self.dtype, self.dtype)
+        )
 
     def linear(self, weight: np.ndarray, bias: np.ndarray | None = None) -> Layer:
         # BLAS is a little faster with the inputs' axis outermost.
@@ -60,7 +64,9 @@ class LayerMaker:
         if not weights.norm:
             return self.linear(*weights.affine(f"projections.{feature}"))
         project = self.centred_linear(*weights.affine(f"projections.{feature}"))
-        return chain(project, self.unit_variance(weights.hidden), self.gain_and_shift(*weights.affine(f"norms.{feature}")))
+        return chain(
+            project, self.unit_variance(weights.hidden), self.gain_and_shift(*weights.affine(f"norms.{feature}"))
+        )
 
     def post_norm(self, weights: Weights) -> Layer:
         if "post_norm.weight" not in weights.tensors:
@@ -73,10 +79,16 @@ class LayerMaker:
 
 
 def centred(weight: np.ndarray, bias: np.ndarray, storage: str) -> tuple[np.ndarray, np.ndarray]:
-    return np.subtract(weight, weight.mean(0, dtype="f8"), out=np.empty(weight.shape, storage)), bias - bias.mean(dtype="f8")
+    return np.subtract(weight, weight.mean(0, dtype="f8"), out=np.empty(weight.shape, storage)), bias - bias.mean(
+        dtype="f8"
+    )
 
 
 def token_layers(model: Model, make: LayerMaker) -> TokenLayers:
     weights, activate = model.weights, partial(make.ops.activate, activation=model.activation)
-    mlp: Sequence[Layer] = [one for name in mlp_layers(weights.tensors) for one in (make.linear(*weights.affine(name)), activate)]
-    return TokenLayers([make.encoder(weights, i) for i in range(len(weights.widths))], chain(*mlp, make.post_norm(weights)))
+    mlp: Sequence[Layer] = [
+        one for name in mlp_layers(weights.tensors) for one in (make.linear(*weights.affine(name)), activate)
+    ]
+    return TokenLayers(
+        [make.encoder(weights, i) for i in range(len(weights.widths))], chain(*mlp, make.post_norm(weights))
+    )

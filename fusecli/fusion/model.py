@@ -54,7 +54,10 @@ class Model(NamedTuple):
     def description(self) -> str:
         weights = self.weights
         if weights.fusion != "attention":
-            activation, means = [self.activation][: weights.fusion == "mlp"], ["of each feature's mean"][: self.training.pools_first]
+            activation, means = (
+                [self.activation][: weights.fusion == "mlp"],
+                ["of each feature's mean"][: self.training.pools_first],
+            )
             return ", ".join([weights.fusion, f"hidden {weights.hidden}", *activation, *means])
         words = [f"hidden {weights.hidden}", counted(self.heads, "head"), "norm" if weights.norm else "no norm"]
         words.append("residual" if self.residual else "no residual")
@@ -83,14 +86,18 @@ class Checkpoint(NamedTuple):
         saved = self.saved or Model(self.weights, tuple(names), training=Training(untrained=self.is_new))
         residual = saved.residual if design.residual is None else design.residual
         query, heads = self._query(design.query, names), self._heads(design.heads)
-        return Model(self.weights, tuple(names), query, heads, residual, self._activation(design.activation), saved.training)
+        return Model(
+            self.weights, tuple(names), query, heads, residual, self._activation(design.activation), saved.training
+        )
 
     def _heads(self, heads: int | None) -> int:
         attends, saved = len(self.weights.widths) > 1, self.saved
         if self.weights.fusion != "attention":
             return 1
         if heads and saved and attends and heads != saved.heads:
-            raise InputError(f"--heads {heads} contradicts the {saved.heads} heads that the weights record", "Drop --heads.")
+            raise InputError(
+                f"--heads {heads} contradicts the {saved.heads} heads that the weights record", "Drop --heads."
+            )
         if not (heads or saved or self.is_new) and attends:
             raise InputError(
                 "the weights don't record their number of heads, and a wrong one would run without complaint",

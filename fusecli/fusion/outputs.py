@@ -34,7 +34,9 @@ class Outputs(NamedTuple):
 
 def blame_features(features: Sequence[Feature], rows: slice, each: Sequence[Steps]) -> Blame:
     def blame(row: int) -> tuple[str, list[tuple[Feature, Steps]]]:
-        suspects = [(feature, steps.of_rows(slice(row, row + 1))) for feature, steps in zip(features, each, strict=True)]
+        suspects = [
+            (feature, steps.of_rows(slice(row, row + 1))) for feature, steps in zip(features, each, strict=True)
+        ]
         return features[0].row_label(rows.start + row), suspects
 
     return blame

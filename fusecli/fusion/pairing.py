@@ -16,7 +16,9 @@ from fusecli.rows.selection import Needs
 RANKS = (2, 3, 4)
 
 
-def read_features(checkpoint: Checkpoint | None, catalog: Catalog, selection: Selection, token_by_token: bool) -> Contents:
+def read_features(
+    checkpoint: Checkpoint | None, catalog: Catalog, selection: Selection, token_by_token: bool
+) -> Contents:
     """In the order that the checkpoint takes them; for new weights, as chosen."""
     saved, widths = checkpoint and checkpoint.saved, checkpoint.weights.widths if checkpoint else ()
     is_named = bool(selection.features or selection.layers)
@@ -45,7 +47,11 @@ def _as_saved(saved: Model, catalog: Catalog, selection: Selection) -> Selection
     if selection.features or selection.layers or selection.row_per_tensor:
         return selection
     has_layers = any("L" in layout for _, layout in selection.layouts)
-    absent = [name for name in names if not catalog.named(name) and not (has_layers and catalog.named(name.rpartition(".")[0]))]
+    absent = [
+        name
+        for name in names
+        if not catalog.named(name) and not (has_layers and catalog.named(name.rpartition(".")[0]))
+    ]
     if not absent:
         return selection._replace(features=saved.features)
     if len(names) == 1:  # a lone feature may have any name
@@ -64,7 +70,9 @@ def _order_by_width(features: Sequence[Feature], widths: Sequence[int]) -> list[
         return [match[0] for match in matches]
     present = listed(f"{feature.name} ({feature.width})" for feature in features)
     verdict = "admit several orders" if all(matches) and len(features) >= len(widths) else "don't match"
-    raise InputError(f"the weights take features of widths {listed(widths)}, and those of {present} {verdict}", ORDER_HINT)
+    raise InputError(
+        f"the weights take features of widths {listed(widths)}, and those of {present} {verdict}", ORDER_HINT
+    )
 
 
 def check_positions(saved: Model, names: Sequence[str], recorded: Sequence[Sequence[str]]) -> None:

@@ -1,7 +1,7 @@
 """Planning `fuse`."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fusecli.backends.base import Backend
@@ -38,12 +38,23 @@ class Fusion:
     result_name = "fused"
 
     def __init__(
-        self, weights: Checkpoint | NewWeights, design: Design, source: str = "", attention: bool = False, heat_map: bool = False
+        self,
+        weights: Checkpoint | NewWeights,
+        design: Design,
+        source: str = "",
+        attention: bool = False,
+        heat_map: bool = False,
     ) -> None:
         """`source` says where the weights come from."""
-        self.weights, self.design, self.source, self.attention, self.heat_map = weights, design, source, attention, heat_map
+        self.weights, self.design, self.source, self.attention, self.heat_map = (
+            weights,
+            design,
+            source,
+            attention,
+            heat_map,
+        )
         self.jobs = 1  # of the whole run
-        self._prepared: dict[Hashable, Any] = {}
+        self._prepared: dict[object, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_prepared": {}}
@@ -56,12 +67,17 @@ class Fusion:
         else:
             pools_first = weights.saved and weights.saved.training.pools_first
             token_by_token = weights.weights.fusion != "attention" and not pools_first
-            contents, checkpoint = read_features(None if weights.is_new else weights, catalog, selection, token_by_token), weights
+            contents, checkpoint = (
+                read_features(None if weights.is_new else weights, catalog, selection, token_by_token),
+                weights,
+            )
         names = [feature.name for feature in contents.features]
         check_widths(names, [feature.width for feature in contents.features], checkpoint.weights.widths)
-        return FusionPlan(contents, output, self, checkpoint, checkpoint.resolve(with_query_named(self.design, contents), names))
+        return FusionPlan(
+            contents, output, self, checkpoint, checkpoint.resolve(with_query_named(self.design, contents), names)
+        )
 
-    def prepared(self, key: Hashable, make: Callable[[], T]) -> T:
+    def prepared(self, key: object, make: Callable[[], T]) -> T:
         """So that a batch prepares its weights once."""
         if key not in self._prepared:
             self._prepared[key] = make()
@@ -69,7 +85,9 @@ class Fusion:
 
 
 class FusionPlan(Plan):
-    def __init__(self, contents: Contents, output: OutputOptions, fusion: Fusion, checkpoint: Checkpoint, model: Model) -> None:
+    def __init__(
+        self, contents: Contents, output: OutputOptions, fusion: Fusion, checkpoint: Checkpoint, model: Model
+    ) -> None:
         super().__init__(contents, output)
         self.fusion, self.checkpoint, self.model = fusion, checkpoint, model
         weights, training, is_attention = model.weights, model.training, model.weights.fusion == "attention"
@@ -85,7 +103,11 @@ class FusionPlan(Plan):
         self.sizes = self._sizes()
         self.flops = 2 * cost(cheapest(self.sizes), self.sizes) if model.attends else self._token_flops()
         self.details = self._details()
-        roles = ["query" if f is self.query else "key" for f in self.features] if is_attention else ["feature"] * len(self.features)
+        roles = (
+            ["query" if f is self.query else "key" for f in self.features]
+            if is_attention
+            else ["feature"] * len(self.features)
+        )
         self.description = Description(f"fuse: {model.description}", roles, "tokens", "width", self._notes())
 
     def _check_recipes(self) -> None:
@@ -102,8 +124,12 @@ class FusionPlan(Plan):
         head = head_specs(self.model, self.query.samples, self.dtype, output)
         if head and output.format is CsvResult and not self.fusion.attention:
             return Outputs(layout, head=head)
-        fused = layout.spec(output.name or self.fusion.result_name, self.dtype, ("hidden", self.model.weights.result_width))
-        return Outputs(layout, fused, layout.companions(), self._attention_spec() if self.fusion.attention else None, head)
+        fused = layout.spec(
+            output.name or self.fusion.result_name, self.dtype, ("hidden", self.model.weights.result_width)
+        )
+        return Outputs(
+            layout, fused, layout.companions(), self._attention_spec() if self.fusion.attention else None, head
+        )
 
     def _attention_spec(self) -> TensorSpec:
         sections = tuple(key.reader.longest for key in self.keys)
@@ -126,19 +152,32 @@ class FusionPlan(Plan):
 
     def _token_flops(self) -> float:
         tokens = self.sizes.rows * (1 if self.model.training.pools_first else self.sizes.tokens[0])
-        return 2 * tokens * sum(values.size for name, values in self.model.weights.tensors.items() if "attention" not in name)
+        return (
+            2
+            * tokens
+            * sum(values.size for name, values in self.model.weights.tensors.items() if "attention" not in name)
+        )
 
     def _details(self) -> dict[str, Any]:
         model, weights = self.model, self.model.weights
         options: dict[str, Any] = {"fusion": weights.fusion, "hidden_dim": weights.hidden}
         columns: dict[str, Any] = {"features": model.features}
         if weights.fusion == "attention":
-            options = {"query": self.query.name, "heads": model.heads, "hidden_dim": weights.hidden, "norm": weights.norm}
+            options = {
+                "query": self.query.name,
+                "heads": model.heads,
+                "hidden_dim": weights.hidden,
+                "norm": weights.norm,
+            }
             options |= {"residual": model.residual, "attention": self.fusion.attention}
             columns = {"feature": self.query.name, "keys": [key.name for key in self.keys]}
         elif weights.fusion == "mlp":
             options["activation"] = model.activation
-        details = {"operation": "fuse", "options": options, "columns": [columns | {"start": 0, "stop": weights.result_width}]}
+        details = {
+            "operation": "fuse",
+            "options": options,
+            "columns": [columns | {"start": 0, "stop": weights.result_width}],
+        }
         details["weights"] = {"digest": weights.digest, "untrained": model.training.untrained}
         return details | ({"classes": model.training.classes} if model.training.classes else {})
 
@@ -161,7 +200,7 @@ class FusionPlan(Plan):
     def schedule(self, backend: Backend) -> Schedule:
         model, fusion = self.model, self.fusion
 
-        def on_backend(key: Hashable, make_layers: Callable[[LayerMaker], T]) -> T:
+        def on_backend(key: object, make_layers: Callable[[LayerMaker], T]) -> T:
             def make() -> T:
                 with backend.lane() as ops:
                     return make_layers(LayerMaker(ops, self.arithmetic))

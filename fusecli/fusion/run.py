@@ -94,4 +94,6 @@ def _fusion(request: FuseRequest, found: Found) -> tuple[Fusion, set[FileId]]:
 def _check_apart(side_files: Sequence[str], outputs: Sequence[str]) -> None:
     paths = {os.path.realpath(path) for path in side_files}
     if len(paths) < len(side_files) or (paths and any(os.path.realpath(output) in paths for output in outputs)):
-        raise UsageError("two of the result, --save-weights and --plot would be one file", "Give each a name of its own.")
+        raise UsageError(
+            "two of the result, --save-weights and --plot would be one file", "Give each a name of its own."
+        )

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from fusecli.base.errors import FusecliError, InputError
 from fusecli.base.text import listed, shape_text
 from fusecli.rows.feature import check_no_empty_axis
@@ -55,5 +57,7 @@ def check_widths(names: Sequence[str], widths: Sequence[int], expected: Sequence
 
 def refuse_rows_without_keys(keys: Sequence[Steps], names: Sequence[str], label: Callable[[int], object]) -> None:
     """`label` words a row of the block."""
-    if all(steps.first_empty_row is not None for steps in keys) and not (counts := sum(s.each_count for s in keys)).all():
-        raise empty_row_error(label(int(counts.argmin())), f"key in {listed(names)}")
+    if all(steps.first_empty_row is not None for steps in keys):
+        counts = np.sum([steps.each_count for steps in keys], 0)
+        if not counts.all():
+            raise empty_row_error(label(int(counts.argmin())), f"key in {listed(names)}")

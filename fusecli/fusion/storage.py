@@ -36,7 +36,9 @@ def load_checkpoint(path: str, locator: Locator = Locator()) -> tuple[Checkpoint
 
 
 def _saved_model(weights: Weights, record: provenance.Record) -> Model:
-    settings, training = ({name: record[name] for name in some if record.get(name) is not None} for some in (_SETTINGS, _TRAINING))
+    settings, training = (
+        {name: record[name] for name in some if record.get(name) is not None} for some in (_SETTINGS, _TRAINING)
+    )
     types: dict[str, Any] = _SETTINGS | _TRAINING
     features = record.get("features")
     if not (
@@ -65,13 +67,17 @@ def check_weights_target(path: str, model: Model | None, force: bool, protected:
             earlier = load_checkpoint(path)[0].saved
         except (FileError, InputError):
             earlier = None
-        if not (model and earlier and (earlier.weights.digest, _record(earlier)) == (model.weights.digest, _record(model))):
-            raise FileError(f"this file exists{', and holds other weights' if model and earlier else ''}", FORCE_HINT, path)
+        if not (
+            model and earlier and (earlier.weights.digest, _record(earlier)) == (model.weights.digest, _record(model))
+        ):
+            raise FileError(
+                f"this file exists{', and holds other weights' if model and earlier else ''}", FORCE_HINT, path
+            )
     check_writable(to)
 
 
 def _record(model: Model) -> provenance.Record:
-    record = {"operation": "weights", "fusion": model.weights.fusion, "features": model.features}
+    record: provenance.Record = {"operation": "weights", "fusion": model.weights.fusion, "features": model.features}
     record |= {"query": model.features[model.query], "heads": model.heads, "residual": model.residual}
     if model.weights.fusion == "mlp":
         record["activation"] = model.activation
@@ -80,7 +86,9 @@ def _record(model: Model) -> provenance.Record:
 
 def save_model(model: Model, path: str) -> None:
     tensors, to = sorted(model.weights.tensors.items()), Destination(path)
-    layout = Layout([TensorSpec(name, dtypes.from_common_name(values.dtype.name), values.shape) for name, values in tensors])
+    layout = Layout(
+        [TensorSpec(name, dtypes.from_common_name(values.dtype.name), values.shape) for name, values in tensors]
+    )
     header = layout.header(provenance.to_json(_record(model)))
     sweep(to.folder)
     with whole_file(to, sync=True) as descriptor:

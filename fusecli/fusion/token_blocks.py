@@ -47,12 +47,18 @@ class TokenBlocks:
         each = real_steps_of(self._features, rows)
         if self._pools_first:
             fused: Steps = EvenSteps(rows, 0, 1)
-            costs: PerRow = self._per_token + sum(steps.counts * f.width for f, steps in zip(self._features, each, strict=True))
+            costs: PerRow = self._per_token + sum(
+                steps.counts * f.width for f, steps in zip(self._features, each, strict=True)
+            )
             self._refuse_empty_rows(rows, each)
         else:
             fused = self._common_tokens(rows, each)
             costs, each = fused.counts * self._per_token, [fused.stored_in(steps.stored_rows) for steps in each]
-        head = ChunkHead(self._model, self._outputs.head, self._features, chunk, each, fused) if self._outputs.head else None
+        head = (
+            ChunkHead(self._model, self._outputs.head, self._features, chunk, each, fused)
+            if self._outputs.head
+            else None
+        )
         blocks: list[_Block] = []
         for some in cut_by_cost(len(rows), costs, self._budget):
             block_rows, whole = slice(chunk.start + some.start, chunk.start + some.stop), fused.of_rows(some)
@@ -79,7 +85,9 @@ class TokenBlocks:
             are_present = (as_array(each[0].stored_rows) >= 0) & (as_array(feature.stored_steps(rows).stored_rows) >= 0)
             if (differs := (ours != theirs) & are_present).any():
                 row = int(differs.argmax())
-                raise unequal_tokens_error(f"row {rows[row]} has {ours[row]} in {first.name} and {theirs[row]} in {feature.name}")
+                raise unequal_tokens_error(
+                    f"row {rows[row]} has {ours[row]} in {first.name} and {theirs[row]} in {feature.name}"
+                )
         return steps_in_all(each)
 
     def _run(self, block: _Block, worker: Worker) -> None:
@@ -90,6 +98,8 @@ class TokenBlocks:
         else:
             values = [rows.read(0, rows.steps.longest).values for rows in features]
         fused = token_fusion(self._layers, values, worker.ops)
-        self._outputs.write_fused(block.rows, block.fused, fused, blame_features(self._features, block.rows, block.each), worker)
+        self._outputs.write_fused(
+            block.rows, block.fused, fused, blame_features(self._features, block.rows, block.each), worker
+        )
         if block.head:
             block.head.add(block.number, block.rows, as_tokens(fused, block.fused), worker)

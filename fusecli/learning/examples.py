@@ -1,181 +1,170 @@
 """Training examples from files of any size: shuffled pieces are gathered into pools that fit in memory."""
 
-import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
-from fusecli.backends.base import Mask
-from fusecli.base import limits
-from fusecli.base.dtypes import F32, F64
+from fusecli.backends.base import Tokens
+from fusecli.backends.numpy_backend import NumpyBackend
 from fusecli.base.errors import InputError
-from fusecli.base.minifloats import decode
-from fusecli.base.slicing import cut, extent
-from fusecli.base.text import listed, shape_text
-from fusecli.engine.job import Job, open_catalog
-from fusecli.files.overwrite import FileId
-from fusecli.fusion.formula import check_keys
-from fusecli.fusion.pairing import features_for, query_among
-from fusecli.fusion.shortcuts.strategy import Sizes
-from fusecli.fusion.weights import NewWeights
-from fusecli.rows.catalog import Catalog, Entry
-from fusecli.rows.feature import Feature
-from fusecli.rows.kept import check_copies_agree, check_kept, choose_kept
-from fusecli.rows.masks import attach_masks
-from fusecli.rows.options import Selection
+from fusecli.base.slicing import cut_by_cost, indices_of, starts_of
+from fusecli.engine.plan import natural_dtype
+from fusecli.engine.worker import row_of_step
+from fusecli.fusion.model import Design, query_position
+from fusecli.fusion.pairing import with_query_named
+from fusecli.fusion.shapes import refuse_rows_without_keys
+from fusecli.learning.corpus import Corpus
+from fusecli.learning.standardising import Moments, Standardiser
+from fusecli.rows.blocks import Loader, chunks_of
+from fusecli.rows.contents import Contents
+from fusecli.rows.feature import Feature, real_steps_of
 from fusecli.rows.padding import empty_row_error
-from fusecli.rows.reading import describe_reading
-from fusecli.rows.view import by_rows
+from fusecli.rows.steps import Steps
 
 POOL_ELEMENTS = 1 << 26
-_PIECES_PER_POOL = 256
+PIECES_PER_POOL = 256
+_NUMPY = NumpyBackend()
 
 
 class Pool(NamedTuple):
-    rows: np.ndarray  # each example's position among all examples
-    features: list[np.ndarray]  # zero-padded to the longest file's tokens
-    masks: list[Mask | None]
+    samples: np.ndarray  # their positions among all
+    features: list[Tokens]  # packed. With frames, a sample has a row for each.
+    frames: int
+
+    def rows_of(self, some: np.ndarray) -> np.ndarray:
+        return (some[:, None] * self.frames + np.arange(self.frames)).ravel()
+
+    def batch(self, some: np.ndarray) -> list[Tokens]:
+        """Of the samples at some positions in the pool."""
+        rows, batch = self.rows_of(some), []
+        for tokens in self.features:
+            counts = tokens.each_count[rows]
+            values = tokens.values[indices_of(starts_of(tokens.each_count)[rows], counts)]
+            is_even = counts.min() == counts.max() > 0
+            batch.append(Tokens(values.reshape(len(rows), counts[0], -1)) if is_even else Tokens(values, counts))
+        return batch
+
+    def means(self) -> "Pool":
+        """With each row's mean as its only token."""
+        sums = [
+            _NUMPY.sum_steps(tokens) / np.maximum(tokens.each_count, 1)[:, None].astype(tokens.values.dtype)
+            for tokens in self.features
+        ]
+        return self._replace(features=[Tokens(values, np.ones(len(values), "i8")) for values in sums])
 
 
 class Examples:
-    """Targets are held whole; features are read again for each pass, unless they fit in one pool."""
+    """Features are read again for each pass, unless they fit in one pool."""
 
-    def __init__(self, jobs: Sequence[Job], selection: Selection, target: str, query: str | None) -> None:
-        self._selection, self._target = selection, target
-        self.files: set[FileId] = set()
-        self._spans: list[tuple[Job, slice]] = []
-        targets, form, first_row = [], None, 0
-        for job in jobs:
-            with self._opened(job) as (catalog, features, labels):
-                if form is None:
-                    form, self.names = _form(features, labels), [feature.name for feature in features]
-                    self.head_dtype = F64 if labels.tensor.dtype == F64 else F32
-                    self.reading = [describe_reading(feature) for feature in features]
-                    self.query = query_among(query, features, catalog, 0)
-                    self._shapes = [feature.shape[1:] for feature in features]
-                elif _form(features, labels) != form:
-                    raise InputError(
-                        f"it holds {_form(features, labels)}, but {jobs[0].label} holds {form}",
-                        "Train on files with the same features; --features chooses them.",
-                    )
-                self._shapes = [
-                    max(shape, feature.shape[1:]) for shape, feature in zip(self._shapes, features, strict=True)
-                ]
-                self.files |= catalog.file_ids()
-                targets.append(_targets(labels))
-                self._spans.append((job, slice(first_row, first_row := first_row + len(targets[-1]))))
-        self.targets = np.concatenate(targets)
-        self._pool_rows = max(1, POOL_ELEMENTS // sum(map(math.prod, self._shapes)))
+    def __init__(self, corpus: Corpus, query: str | None, fusions: Sequence[str]) -> None:
+        self.corpus, self._fusions, self._query_name = corpus, fusions, query
+        self._counts: list[np.ndarray] = []
+        corpus.read(self._count_tokens)
+        features = corpus.features
+        self.names, self.widths = [feature.name for feature in features], [feature.width for feature in features]
+        self.frames, self.dtype = features[0].frames or 1, natural_dtype(features)
+        self.counts = np.concatenate([np.empty((len(features), 0), "i8"), *self._counts], 1)  # (features, rows)
+        self._elements = (np.array(self.widths) @ self.counts).reshape(-1, self.frames).sum(1)
+        self._standardisers: list[Standardiser] | None = None
+        self._as_means = False
         self._only_pool: Pool | None = None
 
-    @property
-    def widths(self) -> list[int]:
-        return [shape[-1] for shape in self._shapes]
+    def _count_tokens(self, contents: Contents) -> None:
+        features = contents.features
+        if features is self.corpus.features:  # the first file's
+            name = with_query_named(Design(query=self._query_name), contents).query
+            self.query = 0 if name is None else query_position(name, [feature.name for feature in features])
+        for chunk in chunks_of(features, POOL_ELEMENTS):
+            each = real_steps_of(features, range(chunk.start, chunk.stop))
+            self._counts.append(np.stack([steps.each_count for steps in each]))
+            if not contents.selection.zero_empty_rows:
+                self._refuse_empty_rows(features, chunk.start, each)
 
-    def sizes(self, start: NewWeights) -> Sizes:
-        shapes = [self._shapes[self.query], *self._shapes[: self.query], *self._shapes[self.query + 1 :]]
-        tokens, widths = zip(*((1, *shape)[-2:] for shape in shapes), strict=True)
-        return Sizes(len(self.targets) * math.prod(shapes[0][:-2]), tokens, widths, start.hidden, start.heads, True)
+    def _refuse_empty_rows(self, features: Sequence[Feature], first_row: int, each: Sequence[Steps]) -> None:
+        """Attention needs a query and any one key; the other fusions need every feature."""
+        others = [i for i in range(len(features)) if i != self.query]
+        if others and "attention" in self._fusions:
+            names = [features[i].name for i in others]
+            refuse_rows_without_keys(
+                [each[i] for i in others], names, lambda row: features[0].row_label(first_row + row)
+            )
+        for i in [self.query] if list(self._fusions) == ["attention"] else range(len(features)):
+            if (row := each[i].first_empty_row) is not None and not features[i].frames:
+                raise empty_row_error(first_row + row, f"token in {features[i].name}")
 
-    @contextmanager
-    def _opened(self, job: Job) -> Iterator[tuple[Catalog, list[Feature], Entry]]:
-        with open_catalog(job) as catalog:
-            kept = choose_kept(catalog, [self._target], "--target")
-            if len(kept) != 1:
-                raise InputError(f"--target matches {listed(name for name, _ in kept)}", "Name one tensor.")
-            features = features_for(None, catalog, self._selection, kept)
-            if any(feature.entry in kept[0].copies for feature in features):
-                raise InputError(f"the target {kept[0].name} is also a feature", "Leave it out of --features.")
-            check_kept(kept, features[0].shape[0], "--target")
-            check_copies_agree(kept[0])
-            yield catalog, attach_masks(features, catalog, self._selection, one_clock=False), kept[0].copies[0]
-            catalog.check_unchanged()
+    def prepare(self, is_training: np.ndarray, as_means: bool) -> list[Standardiser]:
+        """From now on, pools hold tokens or their means, standardised as the training samples' are."""
+        self._as_means, self._only_pool = as_means, None
+        moments, every = [Moments(width) for width in self.widths], np.ones(len(is_training), bool)
+        fits = (len(every) * self.frames * sum(self.widths) if as_means else self._elements.sum()) <= POOL_ELEMENTS
+        kept = []
+        for pool in self._read_pools(every, None):
+            pool = pool.means() if as_means else pool
+            for tokens, one in zip(pool.features, moments, strict=True):
+                one.add(tokens.values[np.repeat(is_training[pool.samples].repeat(self.frames), tokens.each_count)])
+            kept += [pool] if fits else []
+        self._standardisers = [one.standardiser() for one in moments]
+        self._only_pool = self._standardised(_joined(kept)) if fits else None
+        return self._standardisers
 
-    def pools(self, generator: np.random.Generator) -> Iterator[Pool]:
-        if len(self.targets) <= self._pool_rows:
-            self._only_pool = self._only_pool or self._read([(job, span, span) for job, span in self._spans])
+    def pools(self, wanted: np.ndarray, generator: np.random.Generator) -> Iterator[Pool]:
+        """They hold at least the `wanted` samples."""
+        if self._only_pool:
             yield self._only_pool
             return
-        piece_rows = max(1, self._pool_rows // _PIECES_PER_POOL)
-        pieces = [(job, span, piece) for job, span in self._spans for piece in cut(span, piece_rows)]
-        order = generator.permutation(len(pieces))
-        for some in cut(len(pieces), self._pool_rows // max(extent(piece) for *_, piece in pieces)):
-            yield self._read([pieces[i] for i in np.sort(order[some])])
+        for pool in self._read_pools(wanted, generator):
+            yield self._standardised(pool.means() if self._as_means else pool)
 
-    def _read(self, pieces: Sequence[tuple[Job, slice, slice]]) -> Pool:
-        by_job = defaultdict(list)
-        for job, span, piece in pieces:
-            by_job[job].append(
-                (slice(piece.start - span.start, piece.stop - span.start), np.arange(piece.start, piece.stop))
-            )
-        rows = np.concatenate([positions for some in by_job.values() for _, positions in some])
-        values = [np.zeros((len(rows), *shape), np.float32) for shape in self._shapes]
-        masks, start = [np.zeros(one.shape[:-1], bool) for one in values], 0
-        for job, some in by_job.items():
-            with self._opened(job) as (_, features, _):
-                for samples in (samples for samples, _ in some if extent(samples)):
-                    here = slice(start, start := start + extent(samples))
-                    reals = [
-                        _fill(f, samples, v[here], m[here]) for f, v, m in zip(features, values, masks, strict=True)
-                    ]
-                    self._check_rows(features, reals, samples)
-        return Pool(rows, values, [None if mask.all() else mask for mask in masks])
+    def _standardised(self, pool: Pool) -> Pool:
+        assert self._standardisers
+        return pool._replace(
+            features=[x.holding(one(x.values)) for x, one in zip(pool.features, self._standardisers, strict=True)]
+        )
 
-    def _check_rows(self, features: Sequence[Feature], reals: Sequence[Mask], samples: slice) -> None:
-        queried = reals[self.query].reshape(extent(samples), -1).any(1)
-        if not queried.all() and not self._selection.zero_empty_rows:
-            raise empty_row_error(samples.start + queried.argmin(), f"token in {features[self.query].name}")
-        with_key = [real.any(1) for i, real in enumerate(reals) if i != self.query]
-        if with_key:
-            first_row = samples.start * (features[0].view.frames or 1)
-            names, may_lack = self.names[: self.query] + self.names[self.query + 1 :], self._selection.zero_empty_rows
-            check_keys(
-                np.logical_or.reduce(with_key), names, may_lack, lambda row: features[0].row_label(first_row + row)
-            )
+    def _read_pools(self, wanted: np.ndarray, generator: np.random.Generator | None) -> Iterator[Pool]:
+        samples = np.flatnonzero(wanted)
+        pieces = [
+            samples[some]
+            for some in cut_by_cost(len(samples), self._elements[samples], POOL_ELEMENTS // PIECES_PER_POOL)
+        ]
+        pieces = [pieces[i] for i in generator.permutation(len(pieces))] if generator else pieces
+        for some in cut_by_cost(
+            len(pieces), np.array([self._elements[piece].sum() for piece in pieces]), POOL_ELEMENTS
+        ):
+            yield self._read(np.sort(np.concatenate(pieces[some])))
 
-
-def _form(features: Sequence[Feature], target: Entry) -> str:
-    """What files must agree in. Their numbers of tokens may differ."""
-    shapes = [
-        [*feature.shape[1:-2], *["tokens"] * (len(feature.shape) > 2), feature.view.units] for feature in features
-    ]
-    described = ", ".join(
-        f"{f.name} {shape_text(['batch', *shape])}" for f, shape in zip(features, shapes, strict=True)
-    )
-    return f"{described} and {target.tensor.dtype.kind} targets {shape_text(['batch', *target.tensor.shape[1:]])}"
+    def _read(self, samples: np.ndarray) -> Pool:
+        counts = self.counts[:, Pool(samples, [], self.frames).rows_of(samples)]
+        values = [
+            np.empty((one.sum(), width), self.dtype.storage) for one, width in zip(counts, self.widths, strict=True)
+        ]
+        filled, first_rows = [0] * len(values), self.corpus.first_rows
+        jobs = np.searchsorted(first_rows, samples, "right") - 1
+        for job, positions in groupby(range(len(samples)), jobs.__getitem__):
+            own = samples[list(positions)]
+            with self.corpus.reopened(job) as contents, _NUMPY.lane() as ops:
+                for some in cut_by_cost(len(own), self._elements[own], _NUMPY.budget.tile):
+                    rows = Pool(own, [], self.frames).rows_of(own[some] - first_rows[job])
+                    for i, feature in enumerate(contents.features):
+                        tokens = _finite_tokens(feature, rows, Loader(ops, self.dtype))
+                        values[i][filled[i] : filled[i] + len(tokens)], filled[i] = tokens, filled[i] + len(tokens)
+        return Pool(samples, [Tokens(*pair) for pair in zip(values, counts, strict=True)], self.frames)
 
 
-def _fill(feature: Feature, samples: slice, values: np.ndarray, masks: Mask) -> Mask:
-    frames, view = feature.view.frames or 1, feature.view
-    rows, steps = slice(samples.start * frames, samples.stop * frames), slice(0, view.steps)
-    real, tokens = feature.real(rows, steps), values.shape[-2] if values.ndim > 2 else 1
-    into = values.reshape(extent(rows), tokens, view.units)[:, steps]
-    with np.errstate(all="ignore"):
-        into[:] = decode(view.read(rows, steps), view.tensor.dtype)
-    into[~real] = 0
-    if not (finite := np.isfinite(into).all((1, 2))).all():
-        row = feature.row_label(rows.start + int(finite.argmin()))
+def _finite_tokens(feature: Feature, rows: np.ndarray, loader: Loader) -> np.ndarray:
+    steps = feature.real_steps(range(rows[0], rows[-1] + 1) if rows[-1] - rows[0] + 1 == len(rows) else rows)
+    tokens = loader.rows(feature, steps).read(0, steps.longest).packed
+    if not (is_finite := np.isfinite(tokens)).all():
+        row = feature.row_label(int(rows[row_of_step(steps, int(is_finite.all(1).argmin()))]))
         raise InputError(f"{feature.name} holds NaN or infinity in row {row}", "If that is padding, give its mask.")
-    masks.reshape(extent(rows), tokens)[:, steps] = real
-    return real
+    return tokens
 
 
-def _targets(entry: Entry) -> np.ndarray:
-    tensor, classes = entry.tensor, entry.tensor.dtype.kind == "integer"
-    if tensor.dtype.kind == "unsupported" or len(tensor.shape) > (1 if classes else 2) or not by_rows(tensor).steps:
-        raise InputError(
-            f"the target {entry.name} is {tensor.dtype.name} {shape_text(tensor.shape)}",
-            "Give integer classes (batch,), or floating-point values (batch,) or (batch, outputs).",
-        )
-    values = tensor.values()
-    wrong = (values < 0) | (values >= limits.CLASSES) if classes and values.dtype != bool else ~np.isfinite(values)
-    if wrong.any():
-        where = np.unravel_index(wrong.argmax(), wrong.shape)
-        hint = f"Number the classes from 0, below the limit of {limits.CLASSES:,}; remove" if classes else "Remove"
-        raise InputError(
-            f"the target {entry.name} is {values[where]} in row {where[0]}", f"{hint} rows without a target."
-        )
-    return values.astype(np.int64 if classes else np.float64)
+def _joined(pools: Sequence[Pool]) -> Pool:
+    if len(pools) == 1:
+        return pools[0]
+    by_feature = zip(*(pool.features for pool in pools), strict=True)
+    features = [Tokens(*map(np.concatenate, zip(*parts, strict=True))) for parts in by_feature]
+    return Pool(np.concatenate([pool.samples for pool in pools]), features, pools[0].frames)

@@ -1,22 +1,35 @@
-"""How to train. Importing this doesn't import torch."""
+"""How to train, and what comes of it. Importing this doesn't import torch."""
 
 from typing import NamedTuple
 
-from fusecli.base.errors import InputError
-from fusecli.fusion.weights import NewWeights
+from fusecli.fusion.model import Design, Model
+from fusecli.learning.scores import Score
 
 
 class Settings(NamedTuple):
-    start: NewWeights
-    residual: bool
+    design: Design
+    fusions: tuple[str, ...]
+    hidden: int
     dropout: float
     epochs: int
     patience: int
     batch_size: int
     learning_rate: float
     validation: float
+    seed: int = 0
 
-    def validation_rows(self, rows: int) -> int:
-        if rows < 2:
-            raise InputError(f"training and validation need a row each, and the inputs have {rows}", "Give more rows.")
-        return min(rows - 1, max(1, round(rows * self.validation)))
+
+class Evaluation(NamedTuple):
+    rows: int
+    loss: float  # cross-entropy, or the squared error in the target's units
+    score: Score
+    baseline: float
+
+
+class Trained(NamedTuple):
+    model: Model
+    validation: Evaluation  # at the best epoch, which it chose
+    test: Evaluation | None
+    best_epoch: int
+    epochs: int
+    device: str

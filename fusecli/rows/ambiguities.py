@@ -55,7 +55,9 @@ def _refuse_model_outputs(features: Sequence[Feature]) -> None:
     per_input = Counter(entry.origin for entry in stored)
     if outputs := [entry for entry in stored if per_input[entry.origin] > 1 and entry.last_name in MODEL_OUTPUTS]:
         others = [entry.name for entry in stored if entry not in outputs]
-        stacks = dict.fromkeys(f"{name.rpartition('.')[0]}.*" if name[-1].isdigit() and "." in name else name for name in others)
+        stacks = dict.fromkeys(
+            f"{name.rpartition('.')[0]}.*" if name[-1].isdigit() and "." in name else name for name in others
+        )
         raise InputError(
             f"this is a model's whole output, which holds the same states twice ({listed(e.name for e in stored)})",
             choices=[_features_choice(name) for name in [outputs[0].name, *stacks][:_MOST_CHOICES]],
@@ -81,7 +83,9 @@ def _refuse_nested_lists(features: Sequence[Feature], catalog: Catalog) -> None:
 
 def _refuse_states_beside_pooled(features: Sequence[Feature], floats: Sequence[Entry], catalog: Catalog) -> None:
     sequences = [feature for feature in features if feature.has_steps]
-    widths = Counter((feature.entry.origin, feature.samples, feature.width) for feature in sequences)
+    widths: Counter[tuple[int, ...]] = Counter(
+        (feature.entry.origin, feature.samples, feature.width) for feature in sequences
+    )
     for entry in floats:
         if widths[(entry.origin, *entry.tensor.shape)] > 1 and not catalog.records[entry.origin]:
             raise InputError(
@@ -111,16 +115,15 @@ def several_matrices_error(entries: Sequence[Entry]) -> InputError:
     shapes = [entry.tensor.shape for entry in entries]
     one_width = len({shape[1] for shape in shapes}) == 1
     rows = Choice(("--row-per-tensor",), "each is a sample", certain=len(entries) > 2 and len(set(shapes)) > 2)
-    layers = Choice(("--layout", "TD"), "they are the layers of one sample")
-    choices = [
-        *([rows] if one_width else []),
-        *([layers] if len({shape[0] for shape in shapes}) == 1 else []),
-        *([_NOT_POOLED] if len({shape[0] for shape in shapes}) == 1 else []),
-    ]
-    if len(entries) <= _MOST_CHOICES:
+    layers = Choice(("--layout", "TD"), "they are layers or scales of one sample")
+    choices = [rows] if one_width else []
+    if len({shape[0] for shape in shapes}) == 1:
+        choices += [layers, _NOT_POOLED] if one_width else [_NOT_POOLED, layers]
+    elif len(entries) <= _MOST_CHOICES:
         choices += [_features_choice(entry.name) for entry in entries]
+    described = listed((f"{entry.name} {shape_text(entry.tensor.shape)}" for entry in entries), _MOST_CHOICES)
     return InputError(
-        f"several tensors could be (time, width): {listed((f'{e.name} {shape_text(e.tensor.shape)}' for e in entries), 6)}",
+        f"several tensors could be (time, width): {described}",
         "--features chooses among them, and --row-per-tensor takes each of one width as a sample.",
         choices=choices,
     )
@@ -128,7 +131,9 @@ def several_matrices_error(entries: Sequence[Entry]) -> InputError:
 
 def no_feature_error(catalog: Catalog) -> InputError:
     contents = listed(f"{e.name} {e.tensor.dtype.name} {shape_text(e.tensor.shape)}" for e in catalog.entries)
-    vectors = [entry for entry in catalog.entries if entry.tensor.dtype.kind == "float" and len(entry.tensor.shape) == 1]
+    vectors = [
+        entry for entry in catalog.entries if entry.tensor.dtype.kind == "float" and len(entry.tensor.shape) == 1
+    ]
     choices = []
     if len(vectors) > 1 and len({entry.tensor.shape for entry in vectors}) == 1:
         choices = [Choice(("--row-per-tensor", "--mode", "none"), "each vector is a sample that is pooled already")]

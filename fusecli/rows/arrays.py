@@ -49,9 +49,13 @@ def _read(values: Array, steps: Steps, first: PerRow, stop: PerRow, ops: Ops, of
     steps = steps.between(first, stop)
     if offsets is not None:
         is_whole = steps.total == len(values) and isinstance(steps.stored_rows, range)
-        return as_tokens(values if is_whole else ops.take(values, steps.indices(offsets[as_array(steps.stored_rows)])), steps)
+        return as_tokens(
+            values if is_whole else ops.take(values, steps.indices(offsets[as_array(steps.stored_rows)])), steps
+        )
     if isinstance(steps, EvenSteps) and isinstance(steps.stored_rows, range) and steps.counts:
-        return Tokens(values if steps.counts == values.shape[1] else values[:, steps.first : steps.first + steps.counts])
+        return Tokens(
+            values if steps.counts == values.shape[1] else values[:, steps.first : steps.first + steps.counts]
+        )
     indices = steps.indices(as_array(steps.stored_rows) * values.shape[1])
     strides = values.stride() if hasattr(values, "stride") else values.strides
     if strides[0] == strides[1] * values.shape[1]:  # else flattening would copy all of it

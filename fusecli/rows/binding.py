@@ -24,7 +24,7 @@ def bind(feature: Feature, entry: Entry, kind: MaskKind, stride: Stride, rows: i
         )
     if kind != "lengths":
         reader = step_reader(feature, tensor, stride, rows)
-        return reader and BoundMask(entry.name, kind, entry.tensor, reader, stride)
+        return BoundMask(entry.name, kind, entry.tensor, reader, stride) if reader else None
     wanted = feature.lengths_shape if rows is None else (rows,)
     if not feature.has_steps or (squeezed(tensor.shape, wanted) or (1,)) != wanted:
         return None
@@ -33,7 +33,9 @@ def bind(feature: Feature, entry: Entry, kind: MaskKind, stride: Stride, rows: i
     return BoundMask(entry.name, kind, entry.tensor, reader, stride, in_shares=in_shares)
 
 
-def step_reader(feature: Feature, tensor: Tensor, stride: Stride = NO_STRIDE, rows: int | None = None) -> RowReader | None:
+def step_reader(
+    feature: Feature, tensor: Tensor, stride: Stride = NO_STRIDE, rows: int | None = None
+) -> RowReader | None:
     """For a tensor with a number for each of the feature's steps."""
     rows = feature.reader.rows if rows is None else rows
     if isinstance(tensor, RaggedTensor):  # its rows' lengths are checked as they are read
@@ -68,10 +70,11 @@ def misfit_error(entry: Entry, kind: MaskKind, features: Sequence[Feature]) -> I
         else f"{feature.name} has no steps"
         for feature in features
     )
-    hint = f"A mask is stored like its feature. Say whose it is with --{kind} FEATURE={entry.name}; check --layout and --mask-stride."
+    what, shape = "lengths" if kind == "lengths" else "mask", shape_text(entry.tensor.shape)
     return InputError(
-        f"the {'lengths' if kind == 'lengths' else 'mask'} {entry.name} is {shape_text(entry.tensor.shape)}, but {needs}",
-        hint,
+        f"the {what} {entry.name} is {shape}, but {needs}",
+        f"A mask is stored like its feature. Say whose it is with --{kind} FEATURE={entry.name}; "
+        "check --layout and --mask-stride.",
         choices=[*_ways_to_fit(entry, kind, features[0]), features[0].no_padding_choice()],
     )
 

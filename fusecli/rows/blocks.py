@@ -9,12 +9,11 @@ from fusecli.backends.base import Array, Lane, Ops, Tokens
 from fusecli.backends.tokens import end_to_end
 from fusecli.base.dtypes import F64, DType
 from fusecli.base.slicing import cut
-from fusecli.rows.feature import Feature
 from fusecli.rows import padding
+from fusecli.rows.feature import Feature
 from fusecli.rows.readers import ListReader, RowReader
 from fusecli.rows.steps import PerRow, Steps, steps_end_to_end
 from fusecli.rows.zero_padding import BOTH_ENDS, Ends, watch_for_zeros
-
 
 _BLOCKS_PER_CHUNK = 16
 

@@ -101,7 +101,9 @@ def read_contents(
 def _apply(alignment: Alignment, features: Sequence[Feature]) -> None:
     by_input: dict[int | None, list[Feature]] = {}
     for feature in features:
-        by_input.setdefault(feature.entry.origin if feature.entry.origin in alignment.orders else None, []).append(feature)
+        by_input.setdefault(feature.entry.origin if feature.entry.origin in alignment.orders else None, []).append(
+            feature
+        )
     for family in by_input.values():
         check_same_rows([feature.name for feature in family], [feature.shape for feature in family])
     is_alone = len({feature.entry.whole for feature in features}) == 1
@@ -110,4 +112,6 @@ def _apply(alignment: Alignment, features: Sequence[Feature]) -> None:
         if feature.order is not None:
             feature.samples = alignment.rows
         elif alignment.orders and feature.samples != alignment.rows:
-            raise InputError(f"{feature.name} has {feature.samples} rows, and its ids {alignment.rows}", "Check --layout.")
+            raise InputError(
+                f"{feature.name} has {feature.samples} rows, and its ids {alignment.rows}", "Check --layout."
+            )

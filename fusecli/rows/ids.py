@@ -52,7 +52,9 @@ def as_texts(tensor: Tensor, name: str) -> np.ndarray:
         )
     values = tensor.values().ravel()
     if values.dtype.kind == "f":
-        if not (is_whole := (values == np.floor(values)) & (abs(values) <= 2.0 ** (np.finfo(values.dtype).nmant + 1))).all():
+        if not (
+            is_whole := (values == np.floor(values)) & (abs(values) <= 2.0 ** (np.finfo(values.dtype).nmant + 1))
+        ).all():
             cause = f"{name} is {values[is_whole.argmin()]} in row {is_whole.argmin()}, which can't be an id"
             raise InputError(cause, "Save the ids as text or as integers.")
         values = values.astype("i8")
@@ -82,7 +84,11 @@ def positions_in(index: Mapping[bytes, int], ids: np.ndarray) -> np.ndarray:
 
 class Aligner:
     def __init__(
-        self, catalog: Catalog, selection: Selection, features: Sequence[Feature], row_tensors: Mapping[int, list[Entry]]
+        self,
+        catalog: Catalog,
+        selection: Selection,
+        features: Sequence[Feature],
+        row_tensors: Mapping[int, list[Entry]],
     ) -> None:
         self._catalog, self._selection, self._row_tensors = catalog, selection, row_tensors
         self._features = {feature.entry.origin: feature for feature in reversed(features)}
@@ -136,12 +142,12 @@ class Aligner:
 
     def _ids(self, origin: int) -> Ids | None:
         feature, source = self._features.get(origin), self._catalog.sources[origin]
-        for entry in filter(None, (self._catalog.beside(origin, name) for name in self._names)):
-            if feature is None or (entry.tensor.shape[:1] or (1,)) == (feature.samples,):
-                return Ids(entry.own_name, entry.tensor, entry)
+        for named in filter(None, (self._catalog.beside(origin, name) for name in self._names)):
+            if feature is None or (named.tensor.shape[:1] or (1,)) == (feature.samples,):
+                return Ids(named.own_name, named.tensor, named)
             raise InputError(
                 f"--on needs an id for each of the {feature.samples} rows, "
-                f"but {entry.name} is {shape_text(entry.tensor.shape)}",
+                f"but {named.name} is {shape_text(named.tensor.shape)}",
                 "Name a tensor whose first axis is the batch, and check --layout.",
             )
         if rows := self._row_tensors.get(origin):
@@ -191,10 +197,17 @@ class Aligner:
         """Rows are about to be paired by their positions."""
         by_name: dict[str, list[tuple[int, Tensor]]] = {}
         for entry in self._catalog.entries:
-            is_id = len(entry.tensor.shape) == 1 and _has_id_name(entry) and entry.tensor.dtype.kind in ("text", "integer")
+            is_id = (
+                len(entry.tensor.shape) == 1 and _has_id_name(entry) and entry.tensor.dtype.kind in ("text", "integer")
+            )
             feature = self._features.get(entry.origin)
             is_generated = entry.own_name == ID and "id_of_file" in self._catalog.records[entry.origin]
-            if is_id and not is_generated and not self._catalog.is_column(entry) and not (feature and feature.is_one_sample):
+            if (
+                is_id
+                and not is_generated
+                and not self._catalog.is_column(entry)
+                and not (feature and feature.is_one_sample)
+            ):
                 by_name.setdefault(entry.own_name, []).append((entry.origin, entry.tensor))
         for origin, rows in self._row_tensors.items():
             by_name.setdefault(ID, []).append((origin, text_tensor([entry.own_name for entry in rows])))
@@ -215,3 +228,13 @@ class Aligner:
 
 def _has_id_name(entry: Entry) -> bool:
     return entry.last_name in (ID, "ids") or entry.last_name.endswith("_id")
+
+
+def row_notes(rows: int, dropped: int, table_rows: int) -> list[str]:
+    """For the report on a whole run."""
+    notes = (
+        [f"{counted(dropped, 'row')} without a partner {'was' if dropped == 1 else 'were'} left out"] if dropped else []
+    )
+    if table_rows > rows:
+        notes.append(f"{counted(table_rows - rows, 'row')} of the table went unused")
+    return notes

@@ -52,11 +52,11 @@ class Column(NamedTuple):
         pieces = [decode(piece, self.dtype).ravel() for piece in self.pieces()]
         return np.concatenate(pieces or [np.empty(0, self.dtype.storage)]).reshape(self.shape)
 
-    def pieces(self) -> Iterator[np.ndarray]:
+    def pieces(self, most_elements: int = _PIECE_ELEMENTS) -> Iterator[np.ndarray]:
         """The stored bits of numbers, in row-major order. An absent row is NaN."""
         row_elements = math.prod(self.shape[1:])
         reader = grid_reader(self.tensor, "B" + "T" * (len(self.shape) - 1))
-        for rows, span in boxes((self.rows, row_elements), _PIECE_ELEMENTS):
+        for rows, span in boxes((self.rows, row_elements), most_elements):
             stored: RowIndices = in_order(range(rows.start, rows.stop), self.order)
             if isinstance(stored, range) or (present := stored != ABSENT).all():
                 yield reader.read(EvenSteps(stored, span.start, span.stop - span.start))
@@ -89,7 +89,9 @@ def named_entries(catalog: Catalog, texts: Sequence[str], flag: str) -> dict[str
 def per_row(tensor: Tensor, name: str, flag: str, rows: int, is_one_sample: bool) -> Tensor:
     """`tensor` with its input's `rows` as the first axis."""
     if tensor.dtype.kind != "text" and not tensor.dtype.storage:
-        raise InputError(f"{flag} can't read {name}, which is of type {tensor.dtype.name}", "Save it as numbers or text.")
+        raise InputError(
+            f"{flag} can't read {name}, which is of type {tensor.dtype.name}", "Save it as numbers or text."
+        )
     tensor = tensor.dense() if isinstance(tensor, RaggedTensor) else tensor
     if tensor.shape[:1] == (rows,):
         return tensor
@@ -108,7 +110,9 @@ def check_copies_agree(first: Column, other: Column, flag: str) -> None:
         as_text = "text" in (first.dtype.kind, other.dtype.kind)
         present = [np.ones(first.rows, bool) if one.order is None else one.order != ABSENT for one in (first, other)]
         rows = np.flatnonzero(present[0] & present[1])
-        ours, theirs = (one.repeated(rows).texts() if as_text else one.repeated(rows).values() for one in (first, other))
+        ours, theirs = (
+            one.repeated(rows).texts() if as_text else one.repeated(rows).values() for one in (first, other)
+        )
         differing = rows[_differ(ours, theirs).reshape(len(rows), math.prod(first.shape[1:])).any(1)][:1].tolist()
     else:
         differing, seen = [], 0

@@ -6,6 +6,7 @@ Two more are used only here: F for the frames of (batch, frames, tokens, width),
 import math
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from fusecli.base.errors import Choice
 from fusecli.files.tensors import RaggedTensor, Tensor
@@ -89,14 +90,14 @@ def grid_reader(tensor: Tensor, axes: str) -> GridReader:
     """The tensor as (rows, steps, width). An axis that `axes` lacks has length 1."""
     if axes == "BTD" and tensor.strides[0] >= tensor.strides[2]:
         return GridReader(tensor)
-    groups = [[i for letter in letters for i, axis in enumerate(axes) if axis == letter] for letters in ("1BF", "T", "D")]
+    groups = [
+        [i for letter in letters for i, axis in enumerate(axes) if axis == letter] for letters in ("1BF", "T", "D")
+    ]
     shape = [math.prod([tensor.shape[axis] for axis in group]) for group in groups]
-    strides = [_common_stride(tensor, group) for group in groups]
-    row_stride, step_stride, unit_stride = strides
-    if row_stride is not None and step_stride is not None and unit_stride is not None:
-        # With the rows innermost, as in Fortran order, a few rows are spread over the whole file.
-        if min(shape) == 1 or row_stride >= unit_stride:
-            return GridReader(tensor.view(shape, (row_stride, step_stride, unit_stride)))
+    strides = [stride for group in groups if (stride := _common_stride(tensor, group)) is not None]
+    # With the rows innermost, as in Fortran order, a few rows are spread over the whole file.
+    if len(strides) == 3 and (min(shape) <= 1 or strides[0] >= strides[2]):
+        return GridReader(tensor.view(shape, strides))
     copy = tensor.transpose([axis for group in groups for axis in group]).row_major()
     return GridReader(copy.reshape(shape))
 
@@ -104,7 +105,7 @@ def grid_reader(tensor: Tensor, axes: str) -> GridReader:
 def _common_stride(tensor: Tensor, group: Sequence[int]) -> int | None:
     """The stride with which some axes can be read as one, if there is any."""
     axes = [axis for axis in group if tensor.shape[axis] != 1]
-    for outer, inner in zip(axes, axes[1:], strict=False):  # noqa: RUF007
+    for outer, inner in pairwise(axes):
         if tensor.strides[outer] != tensor.strides[inner] * tensor.shape[inner]:
             return None
     return tensor.strides[axes[-1]] if axes else tensor.dtype.itemsize

@@ -68,7 +68,9 @@ class MaskAssigner:
     def add_automatic(self) -> None:
         remaining = [feature for feature in self._features if not feature.is_unpadded and not self._add_own(feature)]
         for origin in dict.fromkeys(feature.entry.origin for feature in self._features):
-            family = [feature for feature in self._features if feature.entry.origin == origin and not feature.is_unpadded]
+            family = [
+                feature for feature in self._features if feature.entry.origin == origin and not feature.is_unpadded
+            ]
             for name, kind in AUTOMATIC.items():
                 if (entry := self._automatic(origin, name)) and entry not in self._packers:
                     self._add_shared(entry, kind, [f for f in remaining if f.entry.origin == origin], family)
@@ -147,7 +149,11 @@ class MaskAssigner:
         for entry in self._catalog.entries:
             shape, is_other = entry.tensor.shape, entry.origin == like.entry.origin and entry not in self.accounted_for
             is_scale = is_other and entry.tensor.dtype.kind == "float" and len(shape) == 3
-            if is_scale and (axes := axes_of(like.layout, shape)) and lengths_on("B", axes, shape) == (like.reader.rows,):
+            if (
+                is_scale
+                and (axes := axes_of(like.layout, shape))
+                and lengths_on("B", axes, shape) == (like.reader.rows,)
+            ):
                 found[entry] = max(lengths_on("T", axes, shape), default=0)
         return found
 

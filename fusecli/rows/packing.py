@@ -13,7 +13,10 @@ from fusecli.rows.mask_flags import MaskFlag
 from fusecli.rows.mask_names import AUTOMATIC_OFFSETS, SEPARATORS, has_length_word
 from fusecli.rows.padding import MaskKind, Stride
 
-_AUTOMATIC: tuple[tuple[str, MaskKind], ...] = (*((name, "offsets") for name in AUTOMATIC_OFFSETS), ("lengths", "lengths"))
+_AUTOMATIC: tuple[tuple[str, MaskKind], ...] = (
+    *((name, "offsets") for name in AUTOMATIC_OFFSETS),
+    ("lengths", "lengths"),
+)
 
 
 class Packer:
@@ -37,7 +40,11 @@ class Packer:
         """With `may_be_pooled`, the `steps` could be rows too, so lengths that are all 1 say nothing."""
         for entry, kind, _ in self._candidates(feature):
             offsets = _offsets(entry.tensor, kind, stride)
-            if offsets is not None and offsets[-1] == steps and (kind == "offsets" or not may_be_pooled or len(offsets) != steps + 1):
+            if (
+                offsets is not None
+                and offsets[-1] == steps
+                and (kind == "offsets" or not may_be_pooled or len(offsets) != steps + 1)
+            ):
                 return Packing(entry, kind, offsets)
         return None
 

@@ -60,7 +60,9 @@ class GridReader(RowReader):
     def read(self, steps: Steps, allocate: Allocate = np.empty) -> np.ndarray:
         rows, tensor, units = steps.stored_rows, self.tensor, slice(0, self.width)
         if isinstance(steps, EvenSteps) and isinstance(rows, range):
-            return tensor.read((slice(rows.start, rows.stop), slice(steps.first, steps.first + steps.counts), units), allocate)
+            return tensor.read(
+                (slice(rows.start, rows.stop), slice(steps.first, steps.first + steps.counts), units), allocate
+            )
         into = allocate(steps.total * self.width, self.dtype.storage).reshape(steps.total, self.width)
         if not steps.total:
             return into
@@ -89,7 +91,11 @@ class GridReader(RowReader):
             if (positions := np.flatnonzero(real.any(0))).size:
                 real = real[:, positions[0] : positions[-1] + 1]
                 start = first + span.start + int(positions[0])
-                box = (slice(rows[some].start, rows[some].stop), slice(start, start + real.shape[1]), slice(0, self.width))
+                box = (
+                    slice(rows[some].start, rows[some].stop),
+                    slice(start, start + real.shape[1]),
+                    slice(0, self.width),
+                )
                 cover = self.tensor.read(box)
                 found = cover[..., 0][real][:, None] if self.width == 1 else cover[real]
                 into[filled : (filled := filled + len(found))] = found

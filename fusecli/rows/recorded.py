@@ -19,7 +19,9 @@ def with_recorded(selection: Selection, reading: Sequence[Record], names: Sequen
         is_default = record["layout"] == NAMED_LAYOUTS[0] and len(entry.tensor.shape) <= 3
         if not is_default and not _is_among([feature for feature, _ in selection.layouts], entry, catalog):
             layouts.append((entry.name, record["layout"]))
-        flagged = [text.partition("=")[0] if "=" in text and kind != "pad-value" else None for kind, text in selection.masks]
+        flagged = [
+            text.partition("=")[0] if "=" in text and kind != "pad-value" else None for kind, text in selection.masks
+        ]
         if selection.no_mask or _is_among(flagged, entry, catalog):
             continue
         for mask in record["masks"]:

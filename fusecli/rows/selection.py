@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from fusecli.base import limits
-from fusecli.base.errors import Choice, InputError
+from fusecli.base.errors import InputError
 from fusecli.base.text import counted, listed, shape_text
 from fusecli.files.source import check_tensor_count
 from fusecli.files.tensors import RaggedTensor, tensor_of
@@ -48,7 +48,12 @@ class Chooser:
     def _split_layers(self) -> None:
         for entry in self._floats:
             axes = axes_of(self._layouts.of(entry), entry.tensor.shape)
-            if axes and "L" in axes and entry not in self._catalog.layers and not isinstance(entry.tensor, RaggedTensor):
+            if (
+                axes
+                and "L" in axes
+                and entry not in self._catalog.layers
+                and not isinstance(entry.tensor, RaggedTensor)
+            ):
                 check_tensor_count(entry.tensor.shape[axes.index("L")])
                 self._catalog.add_layers(entry, split_layers(entry.tensor, axes))
 
@@ -112,7 +117,7 @@ class Chooser:
             if may_match.isdisjoint(entry.whole for entry in matching):
                 raise InputError(
                     f"--features {name} matches only {listed(entry.name for entry in matching)}",
-                    "A glob passes over masks, kept tensors, and those that aren't floating-point with two or more axes.",
+                    "A glob passes over masks, kept tensors, integers and vectors.",
                 )
             chosen |= {entry: None for entry in matching if entry.whole in may_match}
         if not chosen:
@@ -148,13 +153,17 @@ class Chooser:
         if entry not in self._laid_out:
             layout, tensor = self._layouts.of(entry), entry.tensor
             axes = axes_of(layout, entry.whole.tensor.shape)
-            is_readable = tensor.dtype.kind == "float" and axes and (axes == "BTD" or not isinstance(tensor, RaggedTensor))
+            is_readable = (
+                tensor.dtype.kind == "float" and axes and (axes == "BTD" or not isinstance(tensor, RaggedTensor))
+            )
             self._laid_out[entry] = self._packed(entry, layout, axes.replace("L", "")) if axes and is_readable else None
         return self._laid_out[entry]
 
     def _packed(self, entry: Entry, layout: str | None, axes: str) -> Feature:
         is_unstated = axes == "BD" and layout != "BD"
-        if len(self._catalog.entries) + len(self.flags) > 1 and (is_unstated or ("B" not in axes and axes.count("T") == 1)):
+        if len(self._catalog.entries) + len(self.flags) > 1 and (
+            is_unstated or ("B" not in axes and axes.count("T") == 1)
+        ):
             steps_axes, stride = axes.replace("B", "T"), self.strides.of(entry) or NO_STRIDE
             (steps,) = lengths_on("T", steps_axes, entry.tensor.shape)
             if packing := self._packer.find(entry, steps, stride, is_unstated and 2 in self._needs.ranks):
@@ -172,7 +181,9 @@ class Chooser:
         if tensor.dtype.kind != "float" or rank < 2:
             raise ambiguities.not_a_feature_error(entry)
         described = f"{entry.name} is {shape_text(tensor.shape)}"
-        cause = f"which --layout {layout} doesn't fit" if layout else f"and with {rank} axes its layout can't be guessed"
+        cause = (
+            f"which --layout {layout} doesn't fit" if layout else f"and with {rank} axes its layout can't be guessed"
+        )
         layouts = [*usual_layouts(rank), *(["batch-first"] if rank in self._needs.ranks else [])]
         others_differ = layout or any(len(other.tensor.shape) not in (1, 2, rank) for other in self._floats)
         raise InputError(
@@ -206,9 +217,13 @@ class Chooser:
                 steps, stride = feature.mask_shape[0], self.strides.of(feature.entry) or NO_STRIDE
                 self._packer.refuse_misfits(feature.entry, steps, stride, feature.is_one_sample, bool(feature.layout))
         for flag in self.flags:
-            if flag.kind == "offsets" and flag.mask and not any(f.packing and f.packing.entry is flag.mask for f in features):
+            if (
+                flag.kind == "offsets"
+                and flag.mask
+                and not any(f.packing and f.packing.entry is flag.mask for f in features)
+            ):
                 raise InputError(
-                    f"the offsets in {flag.mask.name} cut none of {listed(feature.name for feature in features)} into rows",
+                    f"the offsets in {flag.mask.name} cut none of {listed(f.name for f in features)} into rows",
                     "A packed feature is (all rows' steps, width), and its offsets run from 0 to the number of steps.",
                 )
 
@@ -231,23 +246,28 @@ def _is_opaque(entry: Entry) -> bool:
 def _pick_layers(features: list[Feature], layers: str) -> list[Feature]:
     if not layers:
         return features
-    positions, picked = range(len(features)), []
+    positions, names = range(len(features)), listed(feature.name for feature in features)
+    picked: list[int] = []
     for word in layers.split(","):
         if ":" in word:
             found = positions[slice(*(int(number) if number.strip() else None for number in word.split(":")))]
         else:
-            found = range(int(word) % len(features), len(features))[: -len(features) <= int(word) < len(features)]
+            found = positions[int(word) :][:1] if int(word) >= -len(features) else range(0)
         if not found:
             is_lone = len(features) == 1 and features[0].axes == "BTD"
             raise InputError(
-                f"--layers {word} picks none of the {counted(len(features), 'feature')} ({listed(f.name for f in features)})",
+                f"--layers {word} picks none of the {counted(len(features), 'feature')} ({names})",
                 "They are counted from 0, or back from -1; a tensor's layers are features if its --layout has an L.",
                 choices=[layout_choice("LTD"), layout_choice("TLD")] if is_lone else (),
             )
         picked += found
     if len(set(picked)) < len(picked):
         raise InputError(f"--layers {layers} picks a feature twice", "Name each once.")
-    if len(features) == 1 and len(features[0].entry.whole.tensor.shape) > 2 and features[0].entry.whole is features[0].entry:
+    if (
+        len(features) == 1
+        and len(features[0].entry.whole.tensor.shape) > 2
+        and features[0].entry.whole is features[0].entry
+    ):
         raise InputError(
             f"--layers picks among features, and {features[0].name} is the only one",
             "Otherwise drop --layers.",
@@ -263,7 +283,11 @@ def _share_reads(features: Sequence[Feature]) -> None:
         last_feature, last = groups[-1][-1] if groups else (feature, reader)
         next_address = last.tensor.address + last.width * last.tensor.strides[2]
         is_sibling = last_feature.entry.whole is feature.entry.whole and last.tensor.store is reader.tensor.store
-        if is_sibling and reader.tensor.address == next_address and reader.tensor.strides[1] > next_address - last.tensor.address:
+        if (
+            is_sibling
+            and reader.tensor.address == next_address
+            and reader.tensor.strides[1] > next_address - last.tensor.address
+        ):
             groups[-1].append((feature, reader))
         else:
             groups.append([(feature, reader)])

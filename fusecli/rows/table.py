@@ -2,33 +2,36 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from fusecli.base.errors import FileError, os_errors_as
-from fusecli.files.formats import split_name
-from fusecli.files.inputs import Input, open_input
+from fusecli.files.formats import format_shown_by, split_name
+from fusecli.files.inputs import find_input, open_input
 from fusecli.files.source import Source
 from fusecli.files.tensors import Tensor, tensor_of
 
 
-def open_any(path: str) -> Source:
-    """A file of tensors, or else a CSV or TSV table."""
-    stem, format = split_name(path)
-    if format:
-        return open_input(Input(path, stem))
-    from fusecli.files.tables.csv_reader import read_csv
-
-    source = Source(path, stem)
-    source.format = "csv"
+def open_any(path: str, opened: ExitStack) -> Source:
+    """A file of tensors, or else a CSV or TSV table. It stays open as long as `opened`."""
+    given = find_input(path, opened)
     with os_errors_as(path):
-        read_csv(source, source.open(path))
-    return source
+        source = opened.enter_context(Source(path, given.stem))
+        file = source.open(path, given.spool)
+        if not split_name(path)[1] and (path.lower().endswith((".csv", ".tsv")) or not format_shown_by(file)):
+            from fusecli.files.tables.csv_reader import read_csv
+
+            source.format = "csv"
+            read_csv(source, file)
+            return source
+    return opened.enter_context(open_input(given))
 
 
 class Table:
     """It is read once, and then serves all jobs."""
 
     def __init__(self, path: str, file_ids: Sequence[str] = ()) -> None:
-        self.path, self.source = path, open_any(path)
+        self.opened = ExitStack()
+        self.path, self.source = path, open_any(path, self.opened)
         self.file_ids = file_ids  # of the run's inputs, for counting those that the table lacks
         self.indexes: dict[Tensor, dict[bytes, int]] = {}
         self._in_memory: dict[Tensor, Tensor] = {}
@@ -37,7 +40,7 @@ class Table:
         return Table, (os.path.abspath(self.path), self.file_ids)
 
     def column(self, tensor: Tensor, or_text: bool) -> Tensor:
-        """As numbers if it holds only those, and quick to read at any row. With `or_text`, unclear numbers stay text."""
+        """As numbers if it holds only those, and quick to read at any row. `or_text` lets unclear ones pass."""
         if tensor not in self._in_memory:
             try:
                 typed = tensor.typed()

@@ -40,7 +40,11 @@ def stack_rows(entries: Sequence[Entry], layout: str | None, name: str) -> tuple
                 "Choose the tensors with --features, as in --features '*.embedding'.",
             )
         rows.append(grid_reader(tensor, axes).tensor)
-        if (rows[-1].shape[2], tensor.dtype, len(tensor.shape) > 1) != (rows[0].shape[2], first.tensor.dtype, len(first.tensor.shape) > 1):
+        if (rows[-1].shape[2], tensor.dtype, len(tensor.shape) > 1) != (
+            rows[0].shape[2],
+            first.tensor.dtype,
+            len(first.tensor.shape) > 1,
+        ):
             raise InputError(
                 f"the rows of a feature must agree in width and type, but {first.name} is {first.tensor.dtype.name} "
                 f"{shape_text(first.tensor.shape)} and {entry.name} is {tensor.dtype.name} {shape_text(tensor.shape)}",

@@ -4,14 +4,14 @@ Libraries disagree on what True means and on what a length counts, so such a ten
 """
 
 import re
+from collections.abc import Collection, Sequence
 from functools import cached_property
-from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
 from fusecli.base.errors import Choice, InputError
 from fusecli.base.minifloats import decode
-from fusecli.base.slicing import boxes, cut
+from fusecli.base.slicing import cut
 from fusecli.base.text import shape_text
 from fusecli.files.tensors import RaggedTensor, Tensor
 from fusecli.rows.binding import polarity_choices, step_reader
@@ -31,7 +31,11 @@ _REPEATS = 3  # of one token at a row's end, which text hardly ever has
 
 
 def refuse_unknown_masks(
-    catalog: Catalog, features: Sequence[Feature], settled: Collection[Feature], accounted_for: Collection[Entry], named: Collection[Entry]
+    catalog: Catalog,
+    features: Sequence[Feature],
+    settled: Collection[Feature],
+    accounted_for: Collection[Entry],
+    named: Collection[Entry],
 ) -> None:
     """`settled` are the features whose padding a flag has described, and `named` the tensors that other flags name."""
     exposed = [feature for feature in features if feature not in settled]
@@ -170,15 +174,10 @@ def _likely_kind(entry: Entry) -> MaskKind | None:
     return "mask" if words[-2:] == ("attention", "mask") else None
 
 
-def _pieces(tensor: Tensor) -> Iterator[np.ndarray]:
-    tensor = tensor.packed() if isinstance(tensor, RaggedTensor) else tensor
-    return (decode(tensor.read(box), tensor.dtype) for box in boxes(tensor.shape, MASK_TILE))
-
-
 def _holds_zeros_and_ones(tensor: Tensor) -> bool:
     zeros = ones = 0
-    for values in _pieces(tensor):
-        more_zeros, more_ones = np.count_nonzero(values == 0), np.count_nonzero(values == 1)
+    for values in (decode(read(), tensor.dtype) for read in tensor.pieces(MASK_TILE)):
+        more_zeros, more_ones = int(np.count_nonzero(values == 0)), int(np.count_nonzero(values == 1))
         if more_zeros + more_ones < values.size:
             return False
         zeros, ones = zeros + more_zeros, ones + more_ones

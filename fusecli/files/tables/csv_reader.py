@@ -51,7 +51,6 @@ def read_csv(source: Source, file: OpenFile) -> None:
 
 
 def _read_text(file: OpenFile) -> bytes:
-    file.was_read = True
     with open(file.descriptor, "rb", buffering=0, closefd=False) as stream:
         stream.seek(len(BOM_UTF8) if os.pread(file.descriptor, len(BOM_UTF8), 0) == BOM_UTF8 else 0)
         data = stream.readall()

@@ -86,7 +86,10 @@ class FusionModule(nn.Module):
             flat = [tensor[:, None] if tensor.ndim == 2 else tensor.flatten(0, -3) for tensor in tensors]
             each = list(map(_real_steps, self.input_features, tensors, self._masks(masks)))
             each, leading = self._steps_to_read(each, math.prod(tensors[0].shape[1:-2]), zeroes_empty_rows(empty_rows))
-        tokens = [rows_of_array(values, steps, None, OPS).read(0, steps.longest) for values, steps in zip(flat, each, strict=True)]
+        tokens = [
+            rows_of_array(values, steps, None, OPS).read(0, steps.longest)
+            for values, steps in zip(flat, each, strict=True)
+        ]
         self._result_shape = (*tensors[leading].shape[:-1], self.output_dim)
         fused = self.fuse_tokens(tokens).packed
         return padded(fused, each[leading], flat[leading].shape[1], OPS).reshape(self._result_shape)
@@ -108,14 +111,18 @@ class FusionModule(nn.Module):
 
     def _masks(self, masks: Sequence[Any] | Mapping[str, Any] | None) -> list[Any]:
         if isinstance(masks, Mapping) and (strangers := masks.keys() - set(self.input_features)):
-            raise InputError(f"masks are given for {listed(strangers)}", f"The features are {listed(self.input_features)}.")
+            raise InputError(
+                f"masks are given for {listed(strangers)}", f"The features are {listed(self.input_features)}."
+            )
         return self._in_order({} if masks is None else masks, "masks")
 
     def _in_order(self, given: Sequence[Any] | Mapping[str, Any], what: str) -> list[Any]:
         if isinstance(given, Mapping):
             return [given.get(name) for name in self.input_features]
         if not isinstance(given, list | tuple) or len(given) != len(self.input_features):
-            raise InputError(f"{what} must be a dict, or a list with an entry for each of {listed(self.input_features)}")
+            raise InputError(
+                f"{what} must be a dict, or a list with an entry for each of {listed(self.input_features)}"
+            )
         return list(given)
 
     def _widths(self) -> list[int] | None:
@@ -145,7 +152,9 @@ class FusionModule(nn.Module):
     @classmethod
     def from_model(cls, model: Model) -> Self:
         module = cls(model.features, model.training.output_name, model.weights.hidden, **cls._arguments(model))
-        state = {name: torch.from_numpy(values) for name, values in model.weights.tensors.items() if name not in HEAD_NAMES}
+        state = {
+            name: torch.from_numpy(values) for name, values in model.weights.tensors.items() if name not in HEAD_NAMES
+        }
         module.to(state["projections.0.weight"].dtype).load_state_dict(state)
         return module
 
@@ -168,4 +177,6 @@ def _real_steps(name: str, feature: Tensor, mask: Any) -> Steps:
     stored = EvenSteps(rows, 0, 1 if feature.ndim == 2 else feature.shape[-2])
     if mask is None:
         return stored
-    return real_steps(rows, stored, [mask_of_array(mask, "mask", f"the mask of {name}", tuple(feature.shape[:-1]), name)], name)
+    return real_steps(
+        rows, stored, [mask_of_array(mask, "mask", f"the mask of {name}", tuple(feature.shape[:-1]), name)], name
+    )

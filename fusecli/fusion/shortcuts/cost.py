@@ -50,11 +50,15 @@ class _Stages:
         self._counts = [sizes.rows * tokens for tokens in sizes.tokens]
         self._codes = code_widths(strategy, sizes)
         # What it takes to bring a feature's code back to the hidden width.
-        self._expansions = [code * sizes.hidden * narrow for code, narrow in zip(self._codes, strategy.narrow, strict=True)]
+        self._expansions = [
+            code * sizes.hidden * narrow for code, narrow in zip(self._codes, strategy.narrow, strict=True)
+        ]
 
     def encoding(self) -> float:
         total = 0.0
-        for count, width, code, expansion in zip(self._counts, self._sizes.widths, self._codes, self._expansions, strict=True):
+        for count, width, code, expansion in zip(
+            self._counts, self._sizes.widths, self._codes, self._expansions, strict=True
+        ):
             share_of_triangle = (1 + 1 / triangle_strips(width)) / 2 if expansion else 1
             projection, norm = count * width * code * share_of_triangle, count * code * 3 * _ELEMENT_PASS
             factoring = (_FACTOR * code + _PREPARE * 2 * self._hidden) * expansion

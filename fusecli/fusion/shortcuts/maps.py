@@ -53,7 +53,9 @@ def triangular_layer(weight: np.ndarray, bias: np.ndarray, strips: int, make: La
     starts = [inputs * i // strips // 16 * 16 for i in range(strips)]  # whole SIMD vectors
     layers = [(start, make.linear(weight[start:stop, start:])) for start, stop in pairwise([*starts, outputs])]
     loaded_bias = make.load(bias)
-    return lambda values: _add(make.ops.concat([layer(values[..., start:]) for start, layer in layers], -1), loaded_bias)
+    return lambda values: _add(
+        make.ops.concat([layer(values[..., start:]) for start, layer in layers], -1), loaded_bias
+    )
 
 
 def _add(fresh: Array, bias: Array | None) -> Array:

@@ -62,7 +62,9 @@ class _Builder:
         # Softmax ignores a shift shared by all keys, so the key bias is dropped.
         self._to_key = Map(matrix[hidden : 2 * hidden])
         self._to_value = Map(matrix[2 * hidden :], bias[2 * hidden :])
-        self._to_key_and_value = Map(matrix[hidden:], np.concatenate([np.zeros_like(bias[:hidden]), bias[2 * hidden :]]))
+        self._to_key_and_value = Map(
+            matrix[hidden:], np.concatenate([np.zeros_like(bias[:hidden]), bias[2 * hidden :]])
+        )
         self._to_output = Map(*model.weights.affine("attention.out_proj"))
 
     def plain(self, query: _Encoding, keys: Sequence[_Encoding]) -> _Around:

@@ -1,0 +1,124 @@
+"""Which rows are held out.
+
+Neighbouring rows are often near copies: frames, windows, chunks. If they were shuffled, a model would be scored on
+rows that it has all but seen. So by default the rows held out are a contiguous run, within each class.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fusecli.base.errors import InputError
+from fusecli.base.slicing import starts_of
+from fusecli.base.text import counted
+from fusecli.learning.targets import Targets
+from fusecli.rows.ids import shown
+
+KINDS = ("last", "random")  # any other --split names a column
+TRAIN, VALIDATION, TEST = range(3)
+FOLDS = 5
+_PARTS = {b"train": TRAIN, b"training": TRAIN, b"test": TEST}
+_PARTS |= dict.fromkeys((b"val", b"valid", b"validation", b"dev"), VALIDATION)
+
+
+class Trial(NamedTuple):
+    """Parts of the rows, by their numbers."""
+
+    training: tuple[int, ...]
+    tuning: int | None  # the one among them that a penalty is chosen on
+    scored: int
+
+
+def stated_parts(texts: np.ndarray, name: str) -> np.ndarray:
+    words, positions = np.unique(texts, return_inverse=True)
+    if unknown := [word for word in words.tolist() if word.strip().lower() not in _PARTS]:
+        raise InputError(
+            f"the split {name} is {shown(unknown[0])} in row {(texts == unknown[0]).argmax()}",
+            "Give train, val or test for each row. For numbered folds or subjects, use --groups.",
+        )
+    return np.array([_PARTS[word.strip().lower()] for word in words.tolist()], "i8")[positions]
+
+
+class Splitter:
+    def __init__(
+        self, targets: Targets, kind: str | None, stated: np.ndarray | None, groups: np.ndarray | None, seed: int
+    ) -> None:
+        rows = len(targets.values)
+        if rows < 2:
+            raise InputError(f"training and scoring need a row each, and the inputs have {rows}", "Give more rows.")
+        self._kind, self._stated, self._seed, self._has_groups = kind, stated, seed, groups is not None
+        self._strata = targets.values if targets.classes and kind != "last" else np.zeros(rows, "i8")
+        self._groups = np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1]
+        if stated is not None and TRAIN not in stated:
+            raise InputError("the split has no train rows", "Check its column.")
+        if stated is not None and groups is not None:
+            parts_of_groups = np.unique(self._groups * 3 + stated) // 3
+            if (shared := parts_of_groups[1:][np.diff(parts_of_groups) == 0]).size:
+                first = shown(groups[self._groups == shared[0]][0])
+                raise InputError(
+                    f"the split cuts {counted(len(np.unique(shared)), 'group')} in two, first {first}",
+                    "Its scores would be too good. Correct the split, or drop one of --split and --groups.",
+                )
+
+    def _places(self, rows: np.ndarray) -> np.ndarray:
+        """For each of some rows, how far through its class it lies, between 0 and 1. A group's rows lie together."""
+        _, firsts, group, sizes = np.unique(
+            self._groups[rows], return_index=True, return_inverse=True, return_counts=True
+        )
+        strata = self._strata[rows[firsts]]
+        if (strata[group] != self._strata[rows]).any():  # groups that mix classes can't be shared out class by class
+            strata = np.zeros_like(strata)
+        order = np.lexsort(
+            (np.random.default_rng(self._seed).permutation(len(sizes)) if self._kind == "random" else firsts, strata)
+        )
+        totals, places = np.bincount(strata, sizes), np.empty(len(sizes))
+        before = starts_of(sizes[order]) - starts_of(totals)[strata[order]]
+        places[order] = (before + sizes[order] / 2) / totals[strata[order]]
+        return places[group]
+
+    def _held_out(self, rows: np.ndarray, share: float) -> np.ndarray:
+        """About that share of `rows`; none if they are all one group."""
+        places = self._places(rows)
+        order = np.lexsort((self._groups[rows], places))
+        boundaries = np.flatnonzero(np.diff(self._groups[rows[order]])) + 1
+        if not boundaries.size:
+            return rows[:0]
+        return rows[order[boundaries[abs(boundaries - len(rows) * (1 - share)).argmin()] :]]
+
+    def _needed_held_out(self, rows: np.ndarray, share: float) -> np.ndarray:
+        if not (held_out := self._held_out(rows, share)).size:
+            raise InputError(
+                "the training rows are all one group, so none can be held out", "Give more, or other --groups."
+            )
+        return held_out
+
+    def for_training(self, validation_share: float) -> np.ndarray:
+        """TRAIN, VALIDATION or TEST for each row."""
+        parts = np.full(len(self._groups), TRAIN) if self._stated is None else self._stated.copy()
+        if VALIDATION not in parts:
+            parts[self._needed_held_out(np.flatnonzero(parts == TRAIN), validation_share)] = VALIDATION
+        return parts
+
+    def for_probing(self) -> tuple[np.ndarray, list[Trial]]:
+        """A part for each row, or -1; and the trials, each of which scores one part."""
+        rows, stated = np.arange(len(self._groups)), self._stated
+        if stated is None and self._kind != "last":
+            folds, parts = np.unique((self._places(rows) * FOLDS).astype(int), return_inverse=True)
+            if (count := len(folds)) > 1:
+                others = [tuple((scored + i) % count for i in range(1, count)) for scored in range(count)]
+                return parts, [
+                    Trial(some, some[0] if count > 2 else None, scored) for scored, some in enumerate(others)
+                ]
+        if stated is not None and (stated != TRAIN).any():
+            scored = rows[stated == stated[stated != TRAIN].min()]
+        else:
+            scored = self._needed_held_out(rows, 1 / FOLDS)
+        parts = np.where(stated == TRAIN, 0, -1) if stated is not None else np.zeros_like(rows)
+        parts[scored] = 1
+        parts[tuning := self._held_out(rows[parts == 0], 1 / FOLDS)] = 2
+        return parts, [Trial((0, 2), 2, 1) if tuning.size else Trial((0,), None, 1)]
+
+    @property
+    def description(self) -> str:
+        how = {None: "contiguous", "last": "last", "random": "shuffled"}.get(self._kind, f"as {self._kind} says")
+        return how + (", in whole groups" if self._has_groups else "")

@@ -1,0 +1,52 @@
+"""Bringing each column to a mean of 0 and a deviation of 1, so that its unit doesn't matter."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from fusecli.aggregate.totals import Totals
+from fusecli.backends.base import Tokens
+from fusecli.backends.numpy_backend import NumpyOps
+from fusecli.base.slicing import cut
+
+_PIECE_ELEMENTS = 1 << 17
+
+
+class Standardiser(NamedTuple):
+    mean: np.ndarray
+    scale: np.ndarray  # 1 for a constant column, which is only centred
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        """In float32."""
+        centred = values - self.mean.astype(values.dtype)
+        centred /= self.scale.astype(values.dtype)
+        return centred.astype("f4", copy=False)
+
+    def undo(self, values: np.ndarray) -> np.ndarray:
+        return values * self.scale + self.mean
+
+
+class Moments:
+    """Gathers blocks of (rows, columns)."""
+
+    def __init__(self, columns: int) -> None:
+        self._columns, self._totals = columns, Totals({"squared_deviations"}, NumpyOps())
+
+    def add(self, values: np.ndarray) -> None:
+        for some in cut(len(values), max(16, _PIECE_ELEMENTS // self._columns)):
+            self._totals.add(Tokens(values[None, some].astype("f8")), some)
+
+    def standardiser(self) -> Standardiser:
+        totals = self._totals
+        if totals.count is None:
+            return Standardiser(np.zeros(self._columns), np.ones(self._columns))
+        deviation = np.sqrt(np.maximum(totals.squared_deviations / totals.count, 0))[0]
+        return Standardiser(totals.mean[0], np.where(deviation > 1e-13 * abs(totals.mean[0]), deviation, 1))
+
+
+def standardiser_of(blocks: Iterable[np.ndarray], columns: int) -> Standardiser:
+    moments = Moments(columns)
+    for values in blocks:
+        moments.add(values)
+    return moments.standardiser()

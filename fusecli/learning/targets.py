@@ -1,0 +1,84 @@
+"""What is to be predicted: classes, or values."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fusecli.base import limits
+from fusecli.base.errors import Choice, InputError
+from fusecli.base.text import natural_key, shape_text
+from fusecli.rows.kept import Column
+
+_FEWEST_ROWS_PER_CLASS = 5
+
+
+class Targets(NamedTuple):
+    values: np.ndarray  # each row's class, (rows,); or float64 (rows, columns)
+    classes: int = 0  # how many; 0 for regression
+    class_names: list[str] | None = None  # unless the classes are the numbers from 0
+    is_scalar: bool = False  # regression on a target of shape (rows,)
+    is_float64: bool = False
+
+    @property
+    def task(self) -> str:
+        return "classification" if self.classes else "regression"
+
+
+def read_target(column: Column, task: str | None) -> np.ndarray:
+    """One file's, checked."""
+    kind, shape = column.dtype.kind, column.shape
+    has_columns = kind == "float" or task == "regress"
+    if kind == "unsupported" or len(shape) > (2 if has_columns and task != "classify" else 1) or 0 in shape[1:]:
+        raise InputError(
+            f"the target {column.name} is {column.dtype.name} {shape_text(shape)}",
+            "Give classes (batch,) as integers or text, or values (batch,) or (batch, outputs) in floating point; "
+            "--task regress takes integers as values.",
+        )
+    if kind == "text" and task == "regress":
+        raise InputError(f"the target {column.name} is text, which can't be regressed", "Drop --task.")
+    values, hint = column.values(), "Remove the rows without a target."
+    if kind == "integer" and task is None:
+        is_wrong = (values < 0) | (values.astype("f8") >= limits.CLASSES)
+        hint = f"Classes are numbered from 0, below the limit of {limits.CLASSES:,}. {hint} "
+        hint += "Or give --task classify if every number is a class, or --task regress if they are amounts."
+    else:
+        is_wrong = values == b"" if kind == "text" else ~np.isfinite(values)
+    if is_wrong.any():
+        where = np.unravel_index(is_wrong.argmax(), is_wrong.shape)
+        raise InputError(
+            f"the target {column.name} is {'empty' if kind == 'text' else values[where]} in row {where[0]}", hint
+        )
+    return values
+
+
+def as_targets(values: np.ndarray, name: str, task: str | None) -> Targets:
+    """`values` are those of all files."""
+    if task == "regress" or (values.dtype.kind == "f" and task is None):
+        table = values.astype("f8").reshape(len(values), int(np.prod(values.shape[1:])))
+        return Targets(table, is_scalar=values.ndim == 1, is_float64=values.dtype == np.float64)
+    distinct, classes = np.unique(values, return_inverse=True)
+    is_numbered = (
+        values.dtype.kind in "biu" and len(values) > 0 and distinct[0] >= 0 and int(distinct[-1]) < limits.CLASSES
+    )
+    count = int(distinct[-1]) + 1 if is_numbered else len(distinct)
+    if task is None and len(values) > 1 and len(values) < _FEWEST_ROWS_PER_CLASS * count:
+        amounts = [Choice(("--task", "regress"), "they are amounts")] if is_numbered else []
+        raise InputError(
+            f"the target {name} would give {count:,} classes for {len(values):,} rows",
+            choices=[*amounts, Choice(("--task", "classify"), "they really are classes")],
+        )
+    if count > limits.CLASSES:
+        raise InputError(
+            f"the target {name} has {count:,} classes, over the limit of {limits.CLASSES:,}", "Join rare ones."
+        )
+    if len(distinct) == 1 and len(values) > 1:
+        raise InputError(
+            f"the target {name} is the same in every row, so there is nothing to tell apart", "Check --target."
+        )
+    if is_numbered:
+        return Targets(values.astype("i8"), count)
+    names = [
+        value.decode(errors="replace") if isinstance(value, bytes) else f"{value:.15g}" for value in distinct.tolist()
+    ]
+    order = sorted(range(count), key=lambda i: natural_key(names[i]) if values.dtype.kind == "S" else i)
+    return Targets(np.argsort(order)[classes], count, [names[i] for i in order])
