@@ -1,7 +1,7 @@
 """`aggregate` on arrays in memory."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -66,7 +66,8 @@ def aggregate_multiscale(
         options = (pad, normalize, normalize_each, skip, bidirectional, skip_last, truncate)
         may_be_packed = offsets is not None or lengths is not None
         plan = _plan(kinds, _text(mode), options, _text(combine), segments is not None, may_be_packed)
-        result = _aggregate(arrays, plan, padding, segments, zeroes_empty_rows(empty_rows))
+        aggregate = plan.for_padding(_aggregate) if padding.is_given or segments is not None else _aggregate
+        result = aggregate(arrays, plan, padding, segments, zeroes_empty_rows(empty_rows))
     return result if result.dtype == plan.dtype else _narrowed(result, plan.dtype)
 
 
@@ -82,6 +83,7 @@ class _Plan(NamedTuple):
     ops: Ops
     dtype: Any  # the result's
     widen_to: DType | None
+    for_padding: Callable[[Any], Any] = lambda function: function
 
 
 @lru_cache(maxsize=256)
@@ -123,9 +125,9 @@ def _plan(
         return _Plan(recipe, names, _NUMPY, np.dtype(result.storage), widen_to)
     import torch
 
-    from fusecli.backends.torch_ops import TorchOps
+    from fusecli.backends.torch_ops import TorchOps, uncompiled
 
-    return _Plan(recipe, names, TorchOps(), getattr(torch, result.common_name), widen_to)
+    return _Plan(recipe, names, TorchOps(), getattr(torch, result.common_name), widen_to, uncompiled)
 
 
 def _aggregate(arrays: Sequence[Array], plan: _Plan, padding: Padding, segments: Any, zero_empty_rows: bool) -> Array:

@@ -13,7 +13,7 @@ from fusecli.aggregate.checks import refuse_empty_rows, split_segments, whole_nu
 from fusecli.aggregate.recipe import Recipe
 from fusecli.base.errors import InputError
 from fusecli.base.slicing import cut_by_cost
-from fusecli.base.text import listed, shape_text
+from fusecli.base.text import shape_text
 from fusecli.engine.plan import Plan, Schedule
 from fusecli.engine.step_results import StepLayout
 from fusecli.engine.worker import Worker, row_of_step
@@ -35,10 +35,7 @@ class Segments:
 
     def __init__(self, contents: Contents, recipe: Recipe) -> None:
         self._features, self._recipe = contents.features, recipe
-        named = contents.named["--segments"]
-        if len(named) != 1:
-            raise InputError(f"--segments matches {listed(named)}", "Name one tensor.")
-        ((entry, *_),) = named.values()
+        ((entry, *_),) = contents.named["--segments"].values()
         is_numeric = entry.tensor.dtype.kind in ("integer", "float")
         readers = [step_reader(feature, entry.tensor) if is_numeric else None for feature in self._features]
         if not readers[0] or not all(readers):

@@ -64,8 +64,9 @@ class Recipe:
                     f"{flag} {number} isn't a whole number from {lowest} on", f"Drop {flag} or correct it."
                 )
         mode, is_pooled_already = f"--mode {','.join(self.modes)}", self.rank == 2
+        if self.pad and self.modes != ("flatten",):
+            raise UsageError(f"--pad is for --mode flatten, and not for {mode}", "Drop --pad.")
         for flag, other, clash in (
-            ("--pad", mode, self.pad and self.modes != ("flatten",)),
             ("--bidirectional", mode, self.bidirectional and "last" not in self.modes),
             ("--bidirectional", "--truncate", self.bidirectional and self.truncate),
             ("--skip", mode, self.skip and is_pooled_already),

@@ -130,10 +130,10 @@ class Attention(NamedTuple):
         peak = ops.at_least(ops.maximum(left.log_total, right.log_total), _NO_KEYS)
         left_total, right_total = ops.exp2(left.log_total - peak), ops.exp2(right.log_total - peak)
         total = ops.at_least(left_total + right_total, 1)
-        by_head = (len(peak), self.heads, -1)
+        by_head = (len(peak), self.heads, left.mixed.shape[1] // self.heads)
         mixed = left.mixed.reshape(by_head) * (left_total / total)[..., None]
         mixed += right.mixed.reshape(by_head) * (right_total / total)[..., None]
-        return Attended(mixed.reshape(len(peak), -1), peak + ops.log2(total))
+        return Attended(mixed.reshape(left.mixed.shape), peak + ops.log2(total))
 
     def weights(self, queries: Tokens, keys_values: Tokens, log_total: Array) -> Array:
         """(queries, the most keys of a row), averaged over the heads. A row's keys come first, then zeros."""

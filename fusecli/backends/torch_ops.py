@@ -1,7 +1,8 @@
 """torch's primitives. They leave their arguments alone where autograd needs them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from torch.nn import functional
 from fusecli.backends.base import Tokens
 from fusecli.base.dtypes import DType
 from fusecli.base.slicing import indices_of, starts_of
+
+T = TypeVar("T")
 
 # A bag's steps are added one after another, so rounding grows with their number. Longer sums have two levels.
 _STEPS_PER_BAG = 256
@@ -99,3 +102,8 @@ def _sum_bags(values: Tensor, starts: np.ndarray) -> Tensor:
     """Unlike index_add, this adds in a fixed order on a GPU too."""
     every_step = torch.arange(len(values), device=values.device)
     return functional.embedding_bag(every_step, values, _beside(starts, values), mode="sum")
+
+
+def uncompiled(function: Callable[..., T]) -> Callable[..., T]:
+    """Finding real steps is done in NumPy, which torch.compile would try to trace."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function

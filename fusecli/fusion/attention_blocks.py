@@ -89,7 +89,9 @@ class AttentionBlocks:
                 self._query.reader.longest, dict(zip(names, self._key_lengths, strict=True)), heat_map
             )
             self._weights_writer = WeightsWriter(outputs, stats, sum(self._key_lengths))
-        self._tiling = choose_tiling(sizes, strategy, budget, sum(self._key_lengths) if self._weights_writer else 0)
+        self._tiling = choose_tiling(
+            sizes, strategy, budget, compiled, sum(self._key_lengths) if self._weights_writer else 0
+        )
 
     def schedule(self) -> Schedule:
         chunks = whole_samples(chunks_of(self._features, self._budget.block), self._model, self._query.frames)
@@ -165,6 +167,8 @@ class AttentionBlocks:
         tokens = worker.rows(self._query, block.queries).read(0, block.queries.longest)
         has_key = None if keys.steps.first_empty_row is None else keys.steps.each_count > 0
         fused = attention_fusion(self._layers, tokens, attend, has_key, ops)
+        if self._weights_writer:
+            self._weights_writer.stats.count(block.queries)
         self._outputs.write_fused(block.rows, block.queries, fused, blame, worker)
         if block.head:
             block.head.add(block.number, block.rows, as_tokens(fused, block.queries), worker)

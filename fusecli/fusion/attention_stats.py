@@ -23,9 +23,16 @@ class AttentionStats:
     def __init__(self, queries: int, keys: Mapping[str, int], heat_map: bool) -> None:
         self._queries, self._keys, self._key_ends = queries, keys, np.cumsum(list(keys.values()))
         self._bins = (min(queries, _MOST_BINS), min(int(self._key_ends[-1]), _MOST_BINS))
-        self._by_feature = np.zeros(len(keys))
-        self._totals = np.zeros((2, *self._bins)) if heat_map else None  # of the weights, and of the pairs
+        self._by_feature, self._real_queries = np.zeros(len(keys)), np.zeros(self._bins[0])
+        self._totals = np.zeros(self._bins) if heat_map else None
         self._lock = threading.Lock()
+
+    def _query_bins(self, queries: Steps) -> np.ndarray:
+        return indices_of(queries.start, queries.length) * self._bins[0] // max(1, self._queries)
+
+    def count(self, queries: Steps) -> None:
+        with self._lock:
+            self._real_queries += np.bincount(self._query_bins(queries), minlength=self._bins[0])
 
     def add(self, weights: np.ndarray, queries: Steps, keys: slice) -> None:
         """`weights` is (real queries, the key positions `keys`)."""
@@ -36,20 +43,17 @@ class AttentionStats:
             self._by_feature += by_feature
         if self._totals is None:
             return
-        key_bins, firsts, keys_per_bin = np.unique(
-            positions * self._bins[1] // self._key_ends[-1], return_index=True, return_counts=True
-        )
-        query_bins = indices_of(queries.start, queries.length) * self._bins[0] // self._queries
-        order = np.argsort(query_bins, kind="stable")
-        query_bins, starts, queries_per_bin = np.unique(query_bins[order], return_index=True, return_counts=True)
-        binned = np.add.reduceat(np.add.reduceat(weights, firsts, 1)[order], starts, dtype="f8")
+        key_bins, key_starts = np.unique(positions * self._bins[1] // self._key_ends[-1], return_index=True)
+        order = np.argsort(bins := self._query_bins(queries), kind="stable")
+        query_bins, query_starts = np.unique(bins[order], return_index=True)
+        binned = np.add.reduceat(np.add.reduceat(weights, key_starts, 1)[order], query_starts, dtype="f8")
         with self._lock:
-            self._totals[0][np.ix_(query_bins, key_bins)] += binned
-            self._totals[1][np.ix_(query_bins, key_bins)] += np.outer(queries_per_bin, keys_per_bin)
+            self._totals[np.ix_(query_bins, key_bins)] += binned
 
     def findings(self) -> AttentionFindings:
         shares = dict(zip(self._keys, (self._by_feature / (self._by_feature.sum() or 1)).tolist(), strict=True))
-        heat_map = (
-            None if self._totals is None else self._totals[0] / np.where(self._totals[1], self._totals[1], np.nan)
-        )
+        heat_map = None
+        if self._totals is not None:
+            keys_per_bin = np.diff(-(-np.arange(self._bins[1] + 1) * self._key_ends[-1] // self._bins[1]))
+            heat_map = self._totals / np.outer(np.where(self._real_queries, self._real_queries, np.nan), keys_per_bin)
         return AttentionFindings(shares, heat_map, self._queries, self._keys)

@@ -23,14 +23,15 @@ class Tiling(NamedTuple):
     held: int
 
 
-def choose_tiling(sizes: Sizes, strategy: Strategy, budget: Budget, weights_per_query: int) -> Tiling:
+def choose_tiling(sizes: Sizes, strategy: Strategy, budget: Budget, compiled: bool, weights_per_query: int) -> Tiling:
     width = head_width(strategy, sizes)
     encoded_key = width if strategy.absorb else 2 * sizes.hidden
     per_key = max(sizes.widths[1:]) + sizes.hidden + encoded_key
     per_query = sizes.widths[0] + sizes.hidden + 2 * sizes.heads * width + 2 * min(weights_per_query, 2 * budget.tokens)
     fewest = min(FEWEST_TOKENS, budget.tokens)
     query_span = min(budget.tokens, max(fewest, budget.block // per_query))
-    key_span = min(2 * budget.tokens, max(fewest, budget.block // per_key))
+    # BLAS adds one key after another, so its rounding grows with the span. The compiled kernel's doesn't.
+    key_span = min(2 * budget.tokens if compiled else budget.tokens // 2, max(fewest, budget.block // per_key))
     kept_keys, keys = 4 * budget.block // encoded_key, sum(sizes.tokens[1:])
     in_flight = max(budget.block, query_span * per_query + key_span * per_key)
     held = 3 * in_flight // 2 + budget.scores + (keys * encoded_key if key_span < keys <= kept_keys else 0)

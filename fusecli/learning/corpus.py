@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusecli.base.errors import Choice, FileError, InputError
-from fusecli.base.text import listed, shape_text
+from fusecli.base.text import shape_text
 from fusecli.batch.discovery import Found
 from fusecli.batch.merge import SameRecipes
 from fusecli.batch.run import survey
@@ -74,7 +74,7 @@ class Corpus:
         columns: dict[str, list[np.ndarray]] = {flag: [] for flag in labelling.columns}
         for job in self.jobs:
             with self._opened(job) as contents:
-                named = {flag: _only_column(contents, flag) for flag in columns}
+                named = {flag: contents.columns(flag)[0] for flag in columns}
                 form = _form(contents.features, named["--target"])
                 if first_form is None:
                     first_form, self.features = form, contents.features
@@ -132,12 +132,6 @@ class Corpus:
 def _stamp(catalog: Catalog) -> object:
     statuses = [file.status for source in catalog.sources for file in source.files]
     return [(file_id(status), status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
-
-
-def _only_column(contents: Contents, flag: str) -> Column:
-    if len(contents.named[flag]) != 1:
-        raise InputError(f"{flag} matches {listed(contents.named[flag])}", "Name one tensor.")
-    return contents.columns(flag)[0]
 
 
 def _group_ids(column: Column) -> np.ndarray:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from fusecli.base.errors import InputError
+from fusecli.base.text import listed
 from fusecli.files.tensors import Tensor
 from fusecli.rows.catalog import Catalog, Entry
 from fusecli.rows.feature import Feature, check_no_empty_axis, check_same_rows
@@ -68,9 +69,11 @@ def read_contents(
     flags: Mapping[str, Sequence[str]] | None = None,
     arrange: Arrange | None = None,
 ) -> Contents:
-    """`flags` name more tensors that aren't features. `arrange` may check, reorder or thin out the features."""
+    """Each of `flags` names a tensor that is no feature. `arrange` may check, reorder or thin out the features."""
     keep = [text for text in selection.keep if text != ID or catalog.named(ID)]
     named = {flag: named_entries(catalog, texts, flag) for flag, texts in {"--keep": keep, **(flags or {})}.items()}
+    for flag in (flag for flag in flags or () if len(named[flag]) != 1):
+        raise InputError(f"{flag} matches {listed(named[flag])}", "Name one tensor.")
     reserved = {entry for by_name in named.values() for copies in by_name.values() for entry in copies}
     chooser = Chooser(catalog, selection, needs)
     features = chooser.choose(reserved)

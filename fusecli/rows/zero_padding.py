@@ -39,11 +39,13 @@ def watch_for_zeros(feature: Feature, steps: Steps, stored: np.ndarray, ends: En
         outer = stored[np.column_stack([starts_of(counts), np.cumsum(counts) - 1])[rows]]
     dtype = feature.reader.dtype
     if not decode(outer[..., 0], dtype).all() and (is_suspect := ~decode(outer, dtype).any(2).all(1)).any():
-        refuse_zero_ends(feature, as_array(steps.stored_rows)[rows][is_suspect], ends)
+        first, stop = steps.bounds()
+        is_at_an_end = (first == 0) | (stop == feature.reader.all_steps(steps.stored_rows).counts)
+        refuse_zero_ends(feature, as_array(steps.stored_rows)[rows][is_suspect & is_at_an_end[rows]], ends)
 
 
 def refuse_zero_ends(feature: Feature, stored_rows: np.ndarray, ends: Ends = BOTH_ENDS) -> None:
-    if not may_hide_padding(feature):
+    if not may_hide_padding(feature) or not len(stored_rows):
         return
     whole = feature.reader.all_steps(stored_rows)
     for end in ends:

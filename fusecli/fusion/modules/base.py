@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fusecli.backends.base import Tokens
-from fusecli.backends.torch_ops import TorchOps
+from fusecli.backends.torch_ops import TorchOps, uncompiled
 from fusecli.base.errors import InputError, UsageError
 from fusecli.base.spelling import options_as_arguments
 from fusecli.base.text import listed
@@ -81,6 +81,9 @@ class FusionModule(nn.Module):
         empty_rows: str = "error",
     ) -> Tensor:
         """A mask has its feature's shape without the last axis, and is nonzero where tokens are real."""
+        return (self._forward if masks is None else uncompiled(self._forward))(features, masks, empty_rows)
+
+    def _forward(self, features: Any, masks: Any, empty_rows: str) -> Tensor:
         with IN_PYTHON:
             tensors = self._checked(self._in_order(features, "features"))
             flat = [tensor[:, None] if tensor.ndim == 2 else tensor.flatten(0, -3) for tensor in tensors]
