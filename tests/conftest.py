@@ -2,15 +2,16 @@
 
 import io
 import json
+import re
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
 from fusecli.backends.base import Budget
@@ -26,10 +27,22 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-needs_cupy = pytest.mark.skipif(
-    not (torch.cuda.is_available() and find_spec("cupy")), reason="no CUDA device with CuPy"
-)
+
+def pytest_ignore_collect(collection_path):
+    """Where torch has no build yet, as on a new Python, the files that don't need it still run."""
+    if collection_path.suffix == ".py" and not find_spec("torch"):
+        return bool(re.search(r"^import (safetensors\.)?torch$", collection_path.read_text(), re.MULTILINE)) or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deselect the tests whose markers ask for what this machine lacks."""
+    has_gpu = find_spec("torch") and import_module("torch").cuda.is_available()
+    present = {"torch": find_spec("torch"), "cuda": has_gpu, "cupy": has_gpu and find_spec("cupy")}
+    lacking = {name for name, is_present in present.items() if not is_present}
+    unfit = {item for item in items if lacking & {marker.name for marker in item.iter_markers()}}
+    config.hook.pytest_deselected(items=list(unfit))
+    items[:] = [item for item in items if item not in unfit]
 
 
 class Ran(NamedTuple):
@@ -72,9 +85,9 @@ def in_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture(
     params=[
         pytest.param(("numpy", "cpu"), id="numpy"),
-        pytest.param(("torch", "cpu"), id="torch"),
-        pytest.param(("torch", "cuda"), id="torch-cuda", marks=needs_gpu),
-        pytest.param(("cupy", "cuda"), id="cupy", marks=needs_cupy),
+        pytest.param(("torch", "cpu"), id="torch", marks=pytest.mark.torch),
+        pytest.param(("torch", "cuda"), id="torch-cuda", marks=pytest.mark.cuda),
+        pytest.param(("cupy", "cuda"), id="cupy", marks=pytest.mark.cupy),
     ]
 )
 def place(request):

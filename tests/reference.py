@@ -5,12 +5,12 @@ A mask here is an array in which True is real, or None where there is no padding
 
 import json
 import math
+from pathlib import Path
 
 import numpy as np
-import safetensors.torch
-import torch
+import safetensors.numpy
 from conftest import call
-from safetensors import safe_open
+from safetensors import deserialize, safe_open
 
 POOLINGS = {
     "last": lambda steps: steps[-1],
@@ -129,15 +129,28 @@ def random_weights(widths, hidden, norm=True, seed=0):
 
 def save(path, tensors, metadata=None):
     """NumPy arrays, or torch tensors for the types that NumPy lacks."""
-    copies = {name: x if torch.is_tensor(x) else torch.from_numpy(np.array(x)) for name, x in tensors.items()}
-    safetensors.torch.save_file({name: x.contiguous().clone() for name, x in copies.items()}, path, metadata)
+    if any(hasattr(x, "contiguous") for x in tensors.values()):
+        import torch
+        from safetensors.torch import save_file
+
+        copies = {name: x if torch.is_tensor(x) else torch.from_numpy(np.array(x)) for name, x in tensors.items()}
+        save_file({name: x.contiguous().clone() for name, x in copies.items()}, path, metadata)
+    else:
+        safetensors.numpy.save_file({name: np.array(x, order="C") for name, x in tensors.items()}, path, metadata)
     return path
 
 
 def load(path):
     """NumPy arrays; bfloat16 comes as float32."""
-    tensors = safetensors.torch.load_file(path)
-    return {name: (x.float() if x.dtype is torch.bfloat16 else x).numpy().copy() for name, x in tensors.items()}
+    arrays = {}
+    for name, stored in sorted(deserialize(Path(path).read_bytes())):
+        kind, data = stored["dtype"], bytes(stored["data"])
+        if kind == "BF16":
+            values = (np.frombuffer(data, "u2").astype("u4") << 16).view("f4")
+        else:
+            values = np.frombuffer(data, "?" if kind == "BOOL" else f"{kind[0].lower()}{int(kind[1:]) // 8}")
+        arrays[name] = values.reshape(stored["shape"]).copy()
+    return arrays
 
 
 def recorded(path="out.safetensors"):

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import reference
 import torch
-from conftest import call, needs_gpu
+from conftest import call
 from reference import assert_close, random_mask, random_tensors, random_weights
 from torch import nn
 
 from fusecli import AttentionFusion, FusecliError, aggregate_multiscale
 
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 on_devices = pytest.mark.parametrize("device", DEVICES)
 on_kinds = pytest.mark.parametrize("kind", ["numpy", *DEVICES])
 
@@ -293,12 +293,13 @@ def test_fusion_matches_the_reference_and_leaves_its_inputs(device, shapes, mask
 
 
 @on_devices
-@pytest.mark.parametrize("dropout", [0.0, 0.5])
-def test_values_and_gradients_in_training_match_torch_despite_nan_padding(device, dropout):
+@pytest.mark.parametrize(("dropout", "has_padding"), [(0.0, True), (0.5, False)], ids=["nan-padding", "dropout"])
+def test_values_and_gradients_in_training_match_torch(device, dropout, has_padding):
+    """Padding draws no random numbers, so the same units are dropped only where there is none."""
     module, _, clean = trained(dropout=dropout)
     plain = PlainFusion([5, 6, 7], dropout=dropout)
     plain.load_state_dict(module.state_dict(), strict=True)
-    spoiled, masks = padded(clean)
+    spoiled, masks = padded(clean) if has_padding else (clean, [np.ones(x.shape[:-1], bool) for x in clean])
     found = []
     for model, features in ((module, spoiled), (plain, clean)):
         torch.manual_seed(0)

@@ -113,7 +113,7 @@ def test_odd_file_names(given_as):
         ("in -o blank", 1, "this is a file"),
         ("in -o in --force", 1, "never overwritten"),
         ("in in/x.npy -o out", 1, "two inputs"),
-        ("in empty -o out", 1, "holds no *.safetensors"),
+        ("in empty -o out", 1, "holds no file of tensors"),
         ("--files-from blank -o out", 1, "names no file"),
         ("--files-from missing -o out", 1, "no such file"),
         ("--files-from nul -o out", 1, "-0"),
@@ -225,7 +225,7 @@ def test_resume_redoes_just_what_changed(command):
     ],
 )
 def test_resume_tells_the_options_that_change_a_result(command, flags, status):
-    save("x.safetensors", random_tensors(a=(3, 3, 4), b=(3, 3, 4)) | {"ids": np.eye(3, dtype=bool)})
+    save("x.safetensors", random_tensors(a=(3, 3, 4), b=(3, 3, 4)) | {"ids": np.eye(3, dtype=int) * 2})
     arguments = [*command, "x.safetensors", "-o", "out/", "--resume", "--json"]
     call(*arguments)
     assert statuses(call(*arguments, *flags.split())) == {"x": status}

@@ -37,6 +37,7 @@ VALID = {
     "compressed.npz": saved(lambda to: np.savez_compressed(to, x=X)),
     "x.pt": saved(lambda to: torch.save({"x": torch.tensor(X)}, to)),
     "legacy.pt": saved(lambda to: torch.save({"x": torch.tensor(X)}, to, _use_new_zipfile_serialization=False)),
+    "x.pkl": pickle.dumps({"x": X}),
     "x.safetensors.index.json": json.dumps({"metadata": {"total_size": 240}, "weight_map": {"x": "shard"}}).encode(),
 }
 
@@ -61,10 +62,9 @@ def refusal(name, content=None, *flags):
         (b"<!DOCTYPE html>\n<title>Sign in</title>", "HTML page"),
         (b"\xef\xbb\xbf\r\n<HTML><body>404</body></HTML>", "HTML page"),
         (gzip.compress(VALID["x.npy"]), "gzip"),
-        (pickle.dumps({"x": X}), "pickle"),
         (b"Entry not found", "Entry not"),
     ],
-    ids=["empty", "lfs", "html", "html-bom", "gzip", "pickle", "text"],
+    ids=["empty", "lfs", "html", "html-bom", "gzip", "text"],
 )
 def test_a_failed_download_is_called_what_it_is(name, content, called):
     assert called in refusal(name, content)

@@ -42,7 +42,7 @@ def test_a_cluster_gives_the_results_and_failures_of_a_local_run(cluster, comman
 
 def test_a_killed_worker_costs_no_result(cluster):
     make_inputs("in", range(70), rows=1, steps=400)
-    call(*SLOW, "in", "-o", "local", "--jobs", 1)
+    spawn(*SLOW, "in", "-o", "local")
     with Client(cluster, set_as_default=False) as client:
         workers = [psutil.Process(pid) for pid in client.run(os.getpid).values()]
     with started(*SLOW, "in", "-o", "out", "--scheduler", cluster.scheduler_address) as run:

@@ -53,7 +53,7 @@ def test_the_readme_shows_the_real_reports(sample_data):
         assert without_timing(call(*command.split()[2:]).out) == without_timing(report)
 
 
-@pytest.mark.parametrize("command", ["aggregate", "fuse", "inspect", "import-weights", "fit"])
+@pytest.mark.parametrize("command", ["aggregate", "fuse", "inspect", "import-weights", "fit", "probe", "diff"])
 def test_every_option_is_documented(command):
     manual = " ".join(page.read_text() for page in PAGES)
     options = set(re.findall(r"--[a-z][a-z-]+(?=\s)", call(command, "--help").out)) - {
@@ -75,10 +75,10 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_run_down_the_architecture_table(layer):
-    above = {f"fusecli.{name}" for name in LAYERS[: LAYERS.index(layer)]} | (
-        {"typer", "rich"} if layer != "cli" else set()
-    )
-    for path in (ROOT / "fusecli" / layer).glob("*.py"):
+    above = {f"fusecli.{name}" for name in LAYERS[: LAYERS.index(layer)]}
+    above |= {"typer", "rich"} if layer != "cli" else set()
+    above |= {"fusecli.fusion"} if layer == "aggregate" else set()
+    for path in (ROOT / "fusecli" / layer).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             names = (
                 [node.module]

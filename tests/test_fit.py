@@ -1,5 +1,6 @@
 """fusecli fit, and what fuse makes of the files that it writes."""
 
+import os
 import runpy
 from pathlib import Path
 
@@ -7,8 +8,8 @@ import numpy as np
 import pytest
 import reference
 import torch
-from conftest import ROOT, call, needs_gpu
-from reference import assert_close, error_of, load, output_of, random_mask, random_tensors, save
+from conftest import ROOT, call
+from reference import assert_close, load, output_of, random_mask, random_tensors, save
 
 from fusecli import AttentionFusion
 from fusecli.learning import examples
@@ -16,7 +17,7 @@ from fusecli.learning import examples
 WEIGHTS = "trained.safetensors"
 QUICK = ("--hidden-dim", 16, "--heads", 2, "--learning-rate", 0.01, "--epochs", 12, "--device", "cpu")
 QUICK += ("--layout", "batch-first")  # 4-D features need it stated
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +31,12 @@ def start(files, *flags, status=0):
     """Train on one dict of tensors, or on a list of them. Such small steps are quickest on one thread."""
     files = files if isinstance(files, list) else [files]
     paths = [save(f"train-{i}.safetensors", tensors) for i, tensors in enumerate(files)]
+    are_few = (
+        files[0]["y"].dtype.kind == "i"
+        and files[0]["y"].min() >= 0
+        and files[0]["y"].max() < 3 < len(files[0]["y"]) < 15
+    )
+    flags = (*flags, "--task", "classify") if are_few else flags
     return call("fit", *paths, "--target", "y", "-o", WEIGHTS, "--threads", 1, *flags, status=status)
 
 
@@ -106,7 +113,7 @@ def test_regression_predicts_in_the_targets_own_unit_and_shape(outputs, unit, of
 def test_regression_keeps_an_offset_that_only_float64_can_hold():
     tensors = {name: x.astype("f8") for name, x in classes(60).items()}
     tensors["y"] = 1.7e9 + 10 * tensors["y"]
-    assert fit(tensors)["validation"]["r2"] > 0.9
+    assert fit(tensors, "--split", "random")["validation"]["r2"] > 0.9
     assert np.mean((apply(tensors)["prediction"] - tensors["y"]) ** 2) < 0.1 * tensors["y"].var()
 
 
@@ -151,34 +158,62 @@ def test_a_layout_trains_like_the_transposed_file(layout, axes):
 
 
 @pytest.mark.parametrize("pieces", [4, 256])
-def test_data_larger_than_the_pool_is_read_whole_each_pass(monkeypatch, pieces):
-    monkeypatch.setattr(examples, "POOL_ELEMENTS", 50 * (3 * 5 + 4 * 6))
-    monkeypatch.setattr(examples, "_PIECES_PER_POOL", pieces)
+def test_data_larger_than_the_pool_is_read_in_pools_each_pass(monkeypatch, pieces):
+    monkeypatch.setattr(examples, "POOL_ELEMENTS", 1000)
+    monkeypatch.setattr(examples, "PIECES_PER_POOL", pieces)
     passes, pools = [], examples.Examples.pools
 
-    def watched(self, generator):
+    def watched(self, wanted, generator):
         passes.append([])
-        for pool in pools(self, generator):
-            passes[-1].append(pool.rows)
+        for pool in pools(self, wanted, generator):
+            passes[-1] += pool.samples.tolist()
+            assert sum(tokens.values.size for tokens in pool.features) <= 1000
             yield pool
 
     monkeypatch.setattr(examples.Examples, "pools", watched)
     fit([classes(113, masked=True), classes(87, (2,), (3,), seed=2)], "--epochs", 6)
     assert len(passes) == 12
-    assert all(max(map(len, rows)) <= 50 and sorted(np.concatenate(rows)) == list(range(200)) for rows in passes)
+    assert all(
+        sorted(training + held_out) == list(range(200))
+        for training, held_out in zip(passes[::2], passes[1::2], strict=True)
+    )
     assert accuracy(classes(seed=1)) > 0.95
 
 
-@pytest.mark.parametrize("flag", [("--layout", "b=channels-first"), ("--mask", "b=valid")], ids=str)
-def test_fuse_does_not_silently_read_a_file_otherwise_than_fit_did(flag):
-    tensors = classes(20, b=(6,)) | {"valid": random_mask((20, 6))}
-    fit(tensors, "--epochs", 1, *flag)
-    expected = apply(tensors, *flag)["logits"]
-    ran = reference.run_on("fuse", tensors, "--weights", WEIGHTS, status=None)
-    if ran.status:
-        assert flag[0] in ran.err
-    else:
-        assert_close(load("out.safetensors")["logits"], expected)
+def test_an_input_that_is_replaced_between_passes_stops_the_training(monkeypatch):
+    monkeypatch.setattr(examples, "POOL_ELEMENTS", 1000)
+    pools = examples.Examples.pools
+
+    def replacing(self, wanted, generator):
+        os.replace(save("other", classes(seed=1)), "train-0.safetensors")
+        return pools(self, wanted, generator)
+
+    monkeypatch.setattr(examples.Examples, "pools", replacing)
+    assert "changed since its labels were read" in start(classes(), *QUICK, status=1).err
+    assert not Path(WEIGHTS).exists()
+
+
+def test_an_output_that_cannot_be_written_is_found_before_the_features_are_read(monkeypatch):
+    monkeypatch.setattr(examples.Examples, "__init__", None)
+    assert "can't be written" in start(classes(), *QUICK, "-o", "/proc/new/weights.safetensors", status=1).err
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--layout b=channels-first --no-mask",
+        "--mask b=valid",
+        "--padding-mask b=b_attention_mask",
+        "--pad-value b=0 --no-mask",
+    ],
+)
+def test_fuse_reads_a_file_as_fit_did(flags):
+    tensors, real = classes(20, b=(6,)), random_mask((20, 6)) & (np.arange(6) != 5) | (np.arange(6) == 0)
+    tensors["b"][~real] = 0
+    tensors |= {"b_attention_mask": ~real} if "padding" in flags else {"valid": real} if "valid" in flags else {}
+    fit(tensors, "--epochs", 1, *flags.split())
+    unpadded = ["--mask", "b=none"] if "layout" in flags else []
+    np.testing.assert_array_equal(apply(tensors, *unpadded)["logits"], apply(tensors, *flags.split())["logits"])
 
 
 def test_settings_are_recorded():
@@ -210,14 +245,6 @@ SMALL = classes(6)
 EMPTY_ROW = np.arange(6)[:, None].repeat(4, 1) != 4
 
 
-def test_fuse_never_reads_a_mask_the_other_way_round_than_fit_did():
-    tensors = SMALL | {"b_attention_mask": np.eye(6, 4, dtype=bool) | np.eye(6, 4, -4, dtype=bool)}
-    flags = ["--padding-mask", "b=b_attention_mask"]
-    fit(tensors, *flags, "--epochs", 1)
-    assert " ".join(flags) in error_of("fuse", tensors, "--weights", WEIGHTS)
-    assert apply(tensors, *flags)["logits"].shape[0] == 6
-
-
 def test_a_row_without_keys_trains_when_allowed():
     tensors = SMALL | {"b_attention_mask": EMPTY_ROW}
     fit(tensors, "--empty-rows", "zero", "--epochs", 2)
@@ -239,7 +266,7 @@ def test_a_row_without_keys_trains_when_allowed():
         (SMALL | {"b": np.where(EMPTY_ROW[..., None], SMALL["b"], np.inf)}, [], 1, "b holds NaN or infinity in row 4"),
         (SMALL | {"b_attention_mask": EMPTY_ROW}, [], 1, "row 4 has no real key"),
         (SMALL | {"b_pad": EMPTY_ROW}, [], 1, "b_pad"),
-        (SMALL | {"a": SMALL["a"] * 1e30, "y": np.arange(6.0)}, ["--no-norm"], 1, "diverged"),
+        (SMALL | {"y": np.arange(6) * 7}, [], 1, "--task regress"),
         (classes(1), [], 1, "a row each"),
         ([SMALL, SMALL | {"b": SMALL["a"]}], [], 1, "train-1.safetensors"),
         ([SMALL, SMALL | {"y": np.ones(6)}], [], 1, "train-1.safetensors"),

@@ -122,7 +122,7 @@ def test_an_npz_with_a_mask_and_arrays_that_are_not_numbers(write):
     write("x.npz", a=A, attention_mask=MASK, ids=np.array([7, 8, 9], ">i8"), text=list("abc"), config={"seed": 1})
     assert_close(result_of("x.npz", "--keep", "ids"), MASKED_MEANS)
     assert load("out.safetensors")["ids"].tolist() == [7, 8, 9]
-    assert "can't read text" in call("aggregate", "x.npz", "--keep", "text", status=1).err
+    assert "can't read config" in call("aggregate", "x.npz", "--keep", "config", status=1).err
 
 
 @pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])

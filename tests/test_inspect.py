@@ -76,10 +76,13 @@ def test_a_broken_file_does_not_hide_the_others():
     ("tensors", "flags"),
     [
         (SCALES, ["--mode average"]),
-        (random_tensors(a=(3, 4), b=(3, 5)), ["--mode none"]),
-        (random_tensors(maps=(3, 4, 5, 6)), ["--layout channels-first", "--layout channels-last"]),
+        (random_tensors(a=(3, 4), b=(3, 5)), ["--mode none", "--layout TD"]),
+        (random_tensors(maps=(3, 4, 5, 6)), ["LBTD", "BLTD", "BTLD", "channels-first", "channels-last"]),
         (random_tensors(a=(8, 3, 4), b=(4, 3, 4)), ["--layout time-first"]),
-        (random_tensors(last_hidden_state=(3, 8, 4), hidden=(3, 8, 4)), ["--features last_hidden_state"]),
+        (
+            random_tensors(last_hidden_state=(3, 8, 4), hidden=(3, 8, 4)),
+            ["--features last_hidden_state", "--features hidden"],
+        ),
         (SCALES | {"attention_mask": MASK}, ["--mask-stride scale_10=2"]),
         (random_tensors(a=(3, 8, 4)) | {"it's a mask": MASK}, ["--mask '", "--padding-mask '"]),
     ],

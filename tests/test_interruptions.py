@@ -22,8 +22,8 @@ from test_batches import AVERAGE, both_commands, contents, make_inputs, statuses
 
 from fusecli.base.cores import usable_cores
 
-# Long sequences make small files slow, so a run spends most of its time with a result half written.
-SLOW = ["fuse", "--hidden-dim", "16", "--heads", "8"]
+# A wide fusion is slow even on small files, so a run spends most of its time with a result half written.
+SLOW = ["fuse", "--hidden-dim", "256", "--heads", "8"]
 needs_workers = pytest.mark.skipif(usable_cores() < 2, reason="one core runs no workers")
 
 
@@ -32,7 +32,7 @@ def prepared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prepared")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        make_inputs("in", range(100), rows=1, steps=256)
+        make_inputs("in", range(100), rows=1, steps=400)
         spawn(*SLOW, "in", "-o", "out")
     return folder
 
@@ -94,9 +94,8 @@ def freeze_while_writing(run, results=1):
             return None
         os.killpg(run.pid, SIGSTOP)
         wait_for(lambda: all(process.status() == psutil.STATUS_STOPPED for process in members(run)))
-        # A file with a header in it is locked already.
-        if scraps() and all(scrap.stat().st_size for scrap in scraps()):
-            return [process for process in members(run) if is_writing(process)]
+        if writers := [process for process in members(run) if is_writing(process)]:
+            return writers
         return os.killpg(run.pid, SIGCONT)
 
     return wait_for(caught)
@@ -129,7 +128,7 @@ def test_a_signal_leaves_whole_results_and_resume_finishes(expected, number, job
 
 @pytest.mark.parametrize(("number", "flags"), [(SIGINT, []), (SIGHUP, []), (SIGKILL, []), (SIGTERM, ["--merge"])])
 def test_a_signal_leaves_the_earlier_result_of_a_single_file(number, flags):
-    (path,) = make_inputs("in", ["x"], rows=64, steps=2000)
+    (path,) = make_inputs("in", ["x"], rows=8, steps=4000)
     quick = [*AVERAGE, path, "-o", "out/x.safetensors"]
     call(*quick)
     earlier = contents("out")
@@ -167,7 +166,7 @@ def test_a_signal_ends_a_run_whose_reader_has_stalled(expected, monkeypatch):
 
 def test_a_signal_that_lands_where_exceptions_are_dropped_still_ends_the_run():
     """Python drops what is raised in a finalizer, and runs one after every import."""
-    (path,) = make_inputs("in", ["x"], rows=32, steps=2000)
+    (path,) = make_inputs("in", ["x"], rows=8, steps=2000)
     script = """
 import os, signal, weakref
 from fusecli.__main__ import main
@@ -251,14 +250,14 @@ def test_a_full_disk_fails_what_does_not_fit_and_keeps_earlier_results(command, 
     call(*command, "in", "-o", "out")
     earlier, pwrite = contents("out"), os.pwrite
 
-    def headers_only(descriptor, data, offset):
-        if offset:
+    def with_little_room(descriptor, data, offset):
+        if offset >= 100:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return pwrite(descriptor, data, offset)
+        return pwrite(descriptor, data[: 100 - offset], offset)
 
     make_inputs("in", "yz", rows=3)
     with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", headers_only)
+        patch.setattr(os, "pwrite", with_little_room)
         ran = call(*command, "in", "-o", "out", "--resume", status=1)
     assert "out/y.safetensors: can't be written: no space left" in ran.err
     assert contents("out") == earlier
@@ -279,25 +278,31 @@ def test_a_file_size_limit_fails_the_large_results_alone():
     assert stems_in("out") == {"small"}
 
 
+def overwrite_the_end(path):
+    with open(path, "r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(bytes(4))
+
+
 @both_commands
 @pytest.mark.parametrize(
     ("disturb", "message"),
     [
         (lambda path: os.truncate(path, 200), "truncated while"),
-        (lambda path: path.write_bytes(path.read_bytes()[:-4] + bytes(4)), "changed while"),
+        (overwrite_the_end, "changed while"),
     ],
     ids=["truncated", "rewritten"],
 )
 def test_an_input_that_changes_while_it_is_read_fails_alone(command, disturb, message, monkeypatch):
-    victim, _ = make_inputs("in", "xy", rows=1000)
+    victim, _ = make_inputs("in", "xy", rows=20_000)
     os.utime(victim, (1, 1))
-    pwrite, pending = os.pwrite, [victim]
+    preadv, pending = os.preadv, [victim]
 
     def disturb_once_planned(*arguments):
         while pending:
             disturb(pending.pop())
-        return pwrite(*arguments)
+        return preadv(*arguments)
 
-    monkeypatch.setattr(os, "pwrite", disturb_once_planned)
+    monkeypatch.setattr(os, "preadv", disturb_once_planned)
     assert f"{victim}: {message}" in call(*command, "in", "-o", "out", "--jobs", 1, status=1).err
     assert stems_in("out") == {"y"}

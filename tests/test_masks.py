@@ -155,8 +155,12 @@ def test_masks_of_any_dtype(dtype):
         ({"a_attention_mask": M, "b.lengths": LENGTHS}, "", [M, L]),
         ({"a.attention_mask": M, "a_lengths": LENGTHS}, "", [M & L, None]),
         ({"attention_mask": M, "b_lengths": LENGTHS}, "", [M, L]),
-        ({"attention_mask": M, "b_lengths": LENGTHS, "n": N}, "--mask n", [N, N]),
-        ({"attention_mask": M, "n": N}, "--mask b=n", [M, N]),
+        ({"attention_mask": M, "b_lengths": LENGTHS, "n": N}, "--mask n", [M & N, L & N]),
+        ({"attention_mask": M, "n": N}, "--mask b=n", [M, M & N]),
+        ({"attention_mask": M, "n": N}, "--mask b=n --no-mask", [None, N]),
+        ({"attention_mask": M}, "--mask b=none", [M, None]),
+        ({"m": M}, "--mask [ab]=m", [M, M]),
+        ({"lengths": LENGTHS / 9}, "", [L, L]),
         ({"m": M, "n": N}, "--mask b=n --mask m", [M, N]),
         ({"m": M, "p": ~N, "n": LENGTHS}, "--mask m --padding-mask p --lengths n", [M & N & L] * 2),
         ({"m": M, "n": N}, "--mask a=m --mask a=n", [M & N, None]),
@@ -164,7 +168,7 @@ def test_masks_of_any_dtype(dtype):
         ({"attention_mask": np.where(M, 0, -np.inf)}, "--padding-mask attention_mask", [M, M]),
         ({"attention_mask": M, "lengths": LENGTHS, "pad": N}, "--no-mask", [None, None]),
         ({"attention_mask": M, "special_tokens_mask": N}, "--mask attention_mask", [M, M]),
-        ({"masked": M, "launchpad": M, "mask": np.ones((5, 3), bool)}, "", [None, None]),
+        ({"masked": M * 2, "launchpad": M * 2, "mask": np.ones((5, 3), bool)}, "", [None, None]),
     ],
 )
 def test_which_masks_apply_in_aggregate(extra, flags, masks):
@@ -218,7 +222,7 @@ def test_strides(extra, real, everywhere):
         ("aggregate", EVEN | {"attention_mask": np.where(M, 1, np.nan)}, "", ["attention_mask", "NaN"]),
         ("aggregate", EVEN | {"lengths": [9, 9, 9, 10, 9]}, "", ["row 3", "10", "0 to 9"]),
         ("aggregate", EVEN | {"lengths": [9, -1, 9, 9, 9]}, "", ["row 1", "-1"]),
-        ("aggregate", EVEN | {"lengths": LENGTHS / 9}, "", ["row 1", "whole number"]),
+        ("aggregate", EVEN | {"lengths": LENGTHS / 2}, "", ["row 0", "whole number"]),
         ("aggregate", EVEN | {"lengths": LENGTHS[:4]}, "", ["lengths", "(4"]),
         ("aggregate", EVEN | {"mine": M}, "--mask mien", ["mien", "mine"]),
         ("aggregate", EVEN | {"m": M}, "--mask z=m", ["--mask", "z"]),
@@ -260,10 +264,11 @@ def test_a_feature_with_mask_in_its_name_is_still_a_feature():
 def test_a_mask_of_unknown_meaning_stops_the_run(name, dtype):
     for command, *flags in (["aggregate"], ["fuse", "--hidden-dim", 8]):
         error = error_of(command, EVEN | {name: M.astype(dtype)}, *flags)
-        assert all(word in error for word in (f"--mask {name}", f"--padding-mask {name}", "--no-mask")), error
+        value = f"a={name}" if name.startswith("a.") else name
+        assert all(word in error for word in (f"--mask {value}", f"--padding-mask {value}", "--no-mask")), error
 
 
-@pytest.mark.parametrize("flags", ["--no-mask --mask m", "--mask-stride 0", "--mask-stride a=x", "--empty-rows skip"])
+@pytest.mark.parametrize("flags", ["--mask-stride 100", "--mask-stride 0", "--mask-stride a=x", "--empty-rows skip"])
 def test_usage_errors(flags):
     assert flags.split()[0] in error_of("aggregate", EVEN | {"m": M}, *flags.split(), status=2)
 

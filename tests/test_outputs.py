@@ -216,7 +216,7 @@ def test_a_full_disk_leaves_the_earlier_result(rows):
         ("--keep b --output-name b", 1, "name is taken"),
         ("--attention --output-name attention", 1, "name is taken"),
         ("--output-name __metadata__", 2, "--output-name"),
-        ("-o out.pt", 2, ".safetensors or .npy"),
+        ("-o out.pt", 2, ".safetensors, .npy"),
         ("-o in.safetensors/out.safetensors", 1, "not a directory"),
         ("-o w --save-weights ./w", 2, "one file"),
         ("in.npy -o out", 1, "two inputs"),

@@ -82,7 +82,7 @@ def test_another_picture_needs_force(figures):
         ("map.png --features q", 1, "no attention"),
         ("map.png --resume", 2, "--resume"),
         ("map.png other.safetensors -o out", 2, "single input"),
-        ("map.png -o map.png", 2, "one file"),
+        ("map.png -o map.png", 2, "format of map.png"),
         ("map.png --query c", 1, "--query"),
         ("map.png --dry-run", 0, ""),
     ],

@@ -14,7 +14,7 @@ from conftest import FUSECLI, call, spawn
 from reference import random_tensors, random_weights, save
 
 FEATURES = random_tensors(a=(3, 6, 4), b=(3, 2, 5))
-COMMANDS = ["aggregate", "fuse", "inspect", "import-weights", "fit"]
+COMMANDS = ["aggregate", "fuse", "inspect", "import-weights", "fit", "probe", "diff"]
 ODD_NAMES = {"layer[i].w": "layer[i].w", "[/bold]": "[/bold]", ":smile:": ":smile:", "a\x1b[2J\n": r"a\x1b[2J\n"}
 
 
@@ -33,8 +33,8 @@ def test_the_shape_report_of_aggregate():
     *lines, speed = lines_of(ran.out)
     assert lines == [
         "aggregate: average in.safetensors",
-        "scale a (batch 3, time 6, units 4) F32",
-        "scale b (batch 3, time 2, units 5) F32",
+        "scale a (batch 3, time 6, units 4) F32 masked by a_lengths",
+        "scale b (batch 3, time 2, units 5) F32 no mask",
         "lengths a_lengths (batch 3) I64 for a",
         "result aggregated (batch 3, units 9) F16",
         "kept ids (batch 3) I64",
@@ -47,8 +47,8 @@ def test_the_shape_report_of_aggregate():
 def test_the_shape_report_of_fuse():
     lines = lines_of(call("fuse", "in.safetensors", "--hidden-dim", 16, "--query", "b", "--attention").out)
     assert {
-        "key a (batch 3, tokens 6, width 4) F32",
-        "query b (batch 3, tokens 2, width 5) F32",
+        "key a (batch 3, tokens 6, width 4) F32 masked by a_lengths",
+        "query b (batch 3, tokens 2, width 5) F32 no mask",
         "result fused (batch 3, tokens 2, hidden 16) F32",
         "also attention (batch 3, queries 2, keys 6) F32",
         "weights: seed 0, untrained",
