@@ -28,13 +28,17 @@ def stop(number: int, _frame: object) -> NoReturn:
     os._exit(128 + number)
 
 
-@contextmanager
-def if_stopped(chore: Callable[[], object]) -> Iterator[None]:
-    _chores.append(chore)
-    try:
-        yield
-    finally:
-        _chores.remove(chore)
+class if_stopped:
+    """A context in which a signal does `chore` before it ends the process."""
+
+    def __init__(self, chore: Callable[[], object]) -> None:
+        self._chore = chore
+
+    def __enter__(self) -> None:
+        _chores.append(self._chore)
+
+    def __exit__(self, *_: object) -> None:
+        _chores.remove(self._chore)
 
 
 @contextmanager

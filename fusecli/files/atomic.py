@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 
-from fusecli.base.errors import os_errors_as
+from fusecli.base.errors import os_errors_as, unreadable
 from fusecli.base.signals import if_stopped
 from fusecli.files.inputs import STANDARD_STREAM, is_stream_mode
 
@@ -37,7 +37,8 @@ class Destination:
 
     @property
     def folder(self) -> str:
-        return os.path.dirname(self.target) or "."
+        folder, slash, _ = self.target.rpartition(os.sep)
+        return folder or slash or "."
 
     def scratch_folder(self) -> str | None:
         """A folder on the disk that the file is for, which has room for it where TMPDIR may not."""
@@ -48,9 +49,12 @@ class Destination:
 
 
 def _status(path: str, follow_links: bool = True) -> os.stat_result | None:
-    with os_errors_as(path, "can't be written"), suppress(FileNotFoundError):
+    try:
         return os.stat(path, follow_symlinks=follow_links)
-    return None
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise unreadable(path, error, "can't be written") from error
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import NamedTuple
@@ -23,6 +23,7 @@ class Format(NamedTuple):
     reader: str  # MODULE.FUNCTION under fusecli.files, imported when such a file is met
 
 
+_INDEX_SUFFIX = ".safetensors.index.json"
 _ZIP = rb"PK\x03\x04.{26}"
 # The four high bytes of a safetensors header's length are zero, which they are in no text.
 SAFETENSORS = Format(
@@ -36,7 +37,7 @@ FORMATS = (
     PARQUET,
     Format(
         "index",
-        (".safetensors.index.json",),
+        (_INDEX_SUFFIX,),
         "a JSON file",
         rb"(\xef\xbb\xbf)?\s*\{[^\0]*\Z",
         "safetensors_reader.read_index",
@@ -54,7 +55,6 @@ FORMATS = (
     Format("arrow", (".arrow", ".feather"), "an Arrow file", rb"ARROW1|\xff{4}", "arrow_reader.read_arrow"),
 )
 _BY_SUFFIX = {suffix: format for format in FORMATS for suffix in format.suffixes}
-_SUFFIX = re.compile(r"(\.safetensors\.index\.json|\.[^.]*)?\Z", re.IGNORECASE)
 # Tools save with torch.save under .pkl, and with pickle.dump under .pt.
 _INTERCHANGEABLE = {"torch", "pickle"}
 _FOREIGN = {
@@ -71,8 +71,8 @@ _HEAD_BYTES = 520
 def split_name(path: str) -> tuple[str, Format | None]:
     """A file's stem, and the format that its extension promises."""
     name = portable(path.rpartition(os.sep)[2])
-    suffix = _SUFFIX.search(name, 1)
-    return (name[: suffix.start()], _BY_SUFFIX.get(suffix[0].lower())) if suffix else (name, None)
+    dot = len(name) - len(_INDEX_SUFFIX) if name.lower().endswith(_INDEX_SUFFIX, 1) else name.rfind(".", 1)
+    return (name[:dot], _BY_SUFFIX.get(name[dot:].lower())) if dot > 0 else (name, None)
 
 
 @cache
@@ -82,20 +82,22 @@ def reader_of(format: Format) -> Reader:
 
 
 def format_shown_by(file: OpenFile) -> Format | None:
-    return _match(os.pread(file.descriptor, _HEAD_BYTES, 0), FORMATS)
+    return _match(os.pread(file.descriptor, _HEAD_BYTES, 0))
 
 
-def _match(head: bytes, formats: Sequence[Format]) -> Format | None:
-    return next((format for format in formats if re.match(format.signature, head, re.DOTALL)), None)
+def _match(head: bytes) -> Format | None:
+    return next((format for format in FORMATS if re.match(format.signature, head, re.DOTALL)), None)
 
 
 def identify(file: OpenFile) -> Format:
     """Libraries' own errors don't tell a failed download from a renamed file."""
     head, promised = os.pread(file.descriptor, _HEAD_BYTES, 0), split_name(file.path)[1]
-    found = _match(head, (promised, *FORMATS) if promised else FORMATS)
+    if promised and re.match(promised.signature, head, re.DOTALL):
+        return promised
+    found = _match(head)
     if not found and promised and promised.name == "torch" and head.startswith(b"PK\x03\x04") and len(head) > 64:
         return promised  # a TorchScript archive, or one that was zipped again
-    if found and (promised in (None, found) or (promised and {found.name, promised.name} == _INTERCHANGEABLE)):
+    if found and (not promised or {found.name, promised.name} == _INTERCHANGEABLE):
         return found
     if found and file.status.st_size >= 64:
         hint = "Download it again." if found.name == "index" else f"Rename it to end in {found.suffixes[0]}."

@@ -26,14 +26,15 @@ def read_file(source: Source, file: OpenFile) -> None:
 
 
 def _read_header(file: OpenFile) -> tuple[dict[str, Tensor], dict[str, str]]:
-    data_start = 8 + int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
+    head = os.pread(file.descriptor, _SHORT_HEADER_BYTES, 0)
+    data_start = 8 + int.from_bytes(head[:8], "little")
     if data_start > file.status.st_size:
         raise truncated(file, f"its header alone needs {data_start:,}")
     check_header_size(data_start)
     if data_start > _SHORT_HEADER_BYTES:
         entries, metadata = _parse(file, data_start)
     else:
-        key = (os.pread(file.descriptor, data_start, 0), file.status.st_size)
+        key = (head[:data_start], file.status.st_size)
         if len(_parsed) > _HEADERS_KEPT:
             _parsed.clear()
         entries, metadata = _parsed[key] = _parsed.get(key) or _parse(file, data_start)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import product
 
 import numpy as np
@@ -21,12 +21,17 @@ _NOWHERE = Store()
 _COPIED_ELEMENTS = 1 << 20
 
 
-def row_major_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+@lru_cache(maxsize=1024)
+def _row_major_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     strides = []
     for length in reversed(shape):
         strides.append(itemsize)
         itemsize *= length
     return tuple(strides[::-1])
+
+
+def row_major_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    return _row_major_strides(tuple(shape), itemsize)
 
 
 class Tensor:
@@ -45,7 +50,7 @@ class Tensor:
         big_endian: bool = False,
     ) -> None:
         self.dtype, self.shape, self.store, self.address = dtype, tuple(shape), store, address
-        self.strides = row_major_strides(shape, dtype.bits // 8) if strides is None else tuple(strides)
+        self.strides = _row_major_strides(self.shape, dtype.bits // 8) if strides is None else tuple(strides)
         self.big_endian = big_endian
 
     @property

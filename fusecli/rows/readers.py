@@ -48,7 +48,7 @@ class GridReader(RowReader):
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.dtype = tensor, tensor.dtype
         self.rows, self.steps, self.width = tensor.shape
-        self.mean_steps = tensor.shape[1]
+        self.mean_steps, self._is_row_major = tensor.shape[1], tensor.is_row_major
 
     @property
     def is_time_first(self) -> bool:
@@ -60,6 +60,10 @@ class GridReader(RowReader):
     def read(self, steps: Steps, allocate: Allocate = np.empty) -> np.ndarray:
         rows, tensor, units = steps.stored_rows, self.tensor, slice(0, self.width)
         if isinstance(steps, EvenSteps) and isinstance(rows, range):
+            if self._is_row_major and steps.counts == self.steps:  # one run, which is all of most small jobs
+                into = allocate(steps.total * self.width, self.dtype.storage)
+                tensor.gather(tensor.address + rows.start * tensor.strides[0], into)
+                return into.reshape(steps.rows, steps.counts, self.width)
             return tensor.read(
                 (slice(rows.start, rows.stop), slice(steps.first, steps.first + steps.counts), units), allocate
             )

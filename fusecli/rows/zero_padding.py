@@ -33,12 +33,14 @@ def watch_for_zeros(feature: Feature, steps: Steps, stored: np.ndarray, ends: En
         return
     rows: slice | np.ndarray = slice(None)
     if stored.ndim == 3:
-        outer = stored[:, :: max(1, stored.shape[1] - 1)]
+        outer = stored[:, :: stored.shape[1] - 1 or 1]
     else:
         rows, counts = np.flatnonzero(steps.each_count), steps.each_count
         outer = stored[np.column_stack([starts_of(counts), np.cumsum(counts) - 1])[rows]]
-    dtype = feature.reader.dtype
-    if not decode(outer[..., 0], dtype).all() and (is_suspect := ~decode(outer, dtype).any(2).all(1)).any():
+    first_units = decode(outer[..., 0], dtype := feature.reader.dtype)
+    if np.count_nonzero(first_units) == first_units.size:
+        return
+    if (is_suspect := ~decode(outer, dtype).any(2).all(1)).any():
         first, stop = steps.bounds()
         is_at_an_end = (first == 0) | (stop == feature.reader.all_steps(steps.stored_rows).counts)
         refuse_zero_ends(feature, as_array(steps.stored_rows)[rows][is_suspect & is_at_an_end[rows]], ends)
