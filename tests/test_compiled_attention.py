@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from fusecli.backends.compiled import jit, target
-from fusecli.backends.compiled.attention import attend, prepare
-from fusecli.backends.compiled.kernel import Shape, scratch_floats, write_kernel
+from fusecli.backends.compiled import attention, jit, target
+from fusecli.backends.compiled.attention import prepare
+from fusecli.backends.compiled.attention_loops import Shape, scratch_floats, write_attention
 
 EPSILON = float(np.finfo(np.float32).eps)
 BLOCKINGS = ["SSE", "AVX2_ZEN", "AVX2", "AVX512", "NEON"]
@@ -23,6 +23,10 @@ QUERY_COUNTS = [1, 0, 49, 3, 8, 9, 16, 17, 24, 33, 48, 0, 97, 5]
 KEY_COUNTS = [1, 7, 40, 0, 2, 3, 95, 96, 97, 127, 128, 0, 129, 300]
 
 both_layouts = pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
+
+
+def attend(*call, blocking=None):
+    return attention.attend(*call, jit.host()._replace(blocking=blocking or jit.host().blocking))
 
 
 class Call(NamedTuple):
@@ -224,21 +228,22 @@ def fenced(array, side):
 @pytest.mark.parametrize("name", BLOCKINGS)
 @pytest.mark.parametrize(("width", "shared"), [(3, False), (30, False), (33, True), (131, True)])
 def test_stays_inside_its_arrays_and_needs_no_clean_scratch(name, width, shared, side):
-    kernel = prepare(3, width, shared, blocking=getattr(target, name))
+    blocking, shape = getattr(target, name), Shape(1 if shared else 3, width, shared)
+    kernel = prepare(3, width, shared, jit.host()._replace(blocking=blocking))
     for queries, keys in [(1, 1), (15, 127), (47, 130), (49, 5)]:
         call = random_call([queries], [keys], 3, width, shared)
-        shapes = [call.queries.shape, (queries, 3), (queries, 3), scratch_floats(kernel.shape, kernel.blocking, keys)]
+        shapes = [call.queries.shape, (queries, 3), (queries, 3), scratch_floats(shape, blocking, keys)]
         written = [np.full(shape, np.nan, np.float32) for shape in shapes]
         starts = [np.array([0, queries * 3 if shared else queries]), np.array([0, keys])]
         arrays = [fenced(array, side) for array in (*call[:2], *written, *starts)]
-        kernel.run(*(array.ctypes.data for array in arrays), 1)
-        np.testing.assert_array_equal(arrays[2], attend(*call, blocking=kernel.blocking)[0])
+        kernel.run(*arrays, 1)
+        np.testing.assert_array_equal(arrays[2], attend(*call, blocking=blocking)[0])
 
 
 def test_threads_share_one_compilation():
     calls = [random_call([30 + i], [200], width=19) for i in range(16)]
     with ThreadPoolExecutor(8) as pool:
-        kernels = list(pool.map(lambda _: prepare(3, 19, False), calls))
+        kernels = list(pool.map(lambda _: prepare(3, 19, False, jit.host()), calls))
         results = list(pool.map(lambda call: attend(*call), calls))
     assert all(kernel is kernels[0] for kernel in kernels)
     for call, result in zip(calls, results, strict=True):
@@ -248,17 +253,17 @@ def test_threads_share_one_compilation():
 FORK_WHILE_COMPILING = """
 import os, signal, sys, threading
 import numpy as np
-from fusecli.backends.compiled import attention
+from fusecli.backends.compiled import attention, kernels
 
 def works(width):
     ones = np.ones((2, width), np.float32)
-    return np.allclose(attention.attend(ones, ones, np.array([2]), np.array([2]), 1, True)[0], 1)
+    return np.allclose(attention.attend(ones, ones, np.array([2]), np.array([2]), 1, True, kernels.host())[0], 1)
 
 assert "llvmlite" not in sys.modules
 assert works(4)
 thread = threading.Thread(target=works, args=[5])
 thread.start()
-while thread.is_alive() and not attention._compiling.locked():
+while thread.is_alive() and not kernels._compiling.locked():
     pass
 if os.fork() == 0:
     signal.alarm(30)
@@ -291,7 +296,7 @@ def test_products_stay_in_registers(triple, cpu, name, shape):
         machine = jit.target_machine(other)
     except RuntimeError:
         pytest.skip(f"this llvmlite cannot compile for {triple}")
-    assembly = machine.emit_assembly(jit.llvm.parse_assembly(str(write_kernel(shape, other))))
+    assembly = machine.emit_assembly(jit.llvm.parse_assembly(str(write_attention(shape, other))))
     inner_loops = re.findall(r"^(\.?LBB\w+):\n((?:[ \t].*\n)+?)\t(?:j\w+|b\.\w+)\t\1$", assembly, re.MULTILINE)
     multiplies, shifts = re.compile("fmadd|fmla|mulps"), re.compile(r"pslld|shl.*#23")
     products = [body for _, body in inner_loops if len(multiplies.findall(body)) >= 8 and not shifts.search(body)]

@@ -9,6 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_close, output_of, random_mask, random_tensors, random_weights, weights_flags
 
+from fusecli.backends.compiled import attention as compiled_attention
+from fusecli.backends.compiled import kernels
+from fusecli.fusion import compiling
 from fusecli.fusion import plan as fuse
 from fusecli.fusion.shortcuts.cost import cheapest, cost
 from fusecli.fusion.shortcuts.strategy import Sizes, Strategy
@@ -18,6 +21,7 @@ SHAPES = {
     "no key": {"a": (6, 8, 5)},
     "one key token": {"a": (6, 8, 5), "b": (6, 9)},
     "one key feature": {"a": (6, 8, 5), "b": (6, 7, 9)},
+    "a wide key feature": {"a": (6, 8, 5), "b": (6, 7, 9), "c": (6, 2, 28)},
     "two key features": {"a": (6, 8, 5), "b": (6, 7, 9), "c": (6, 2, 3)},
 }
 # Each case changes features and weights by name: values * factor + offset.
@@ -37,14 +41,14 @@ CASES = {
 }
 
 
-def strategies_for(key_tokens, narrows):
+def strategies_for(key_tokens, factorings):
     kinds = [{}]
     if key_tokens == 1:
         kinds = [{"one_key": True, "merge_output": merge} for merge in (False, True)]
     elif key_tokens:
         merges = product((False, True), repeat=2)
         kinds += [{"absorb": True, "merge_query": query, "merge_output": output} for query, output in merges]
-    return [Strategy(narrow, **kind) for narrow in narrows for kind in kinds]
+    return [Strategy(factored, **kind) for factored in factorings for kind in kinds]
 
 
 class Problem:
@@ -63,21 +67,21 @@ class Problem:
         self.exact, self.rounded = reference.fuse(*arguments), reference.fuse(*arguments, dtype="f4")
         self.key_tokens = self.exact[1].shape[-1]
 
-    def outputs(self, narrows, monkeypatch, *flags):
-        for strategy in strategies_for(self.key_tokens, narrows):
+    def outputs(self, factorings, monkeypatch, *flags):
+        for strategy in strategies_for(self.key_tokens, factorings):
             monkeypatch.setattr(fuse, "cheapest", lambda sizes, strategy=strategy: strategy)
             output = output_of("fuse", self.tensors, *self.flags, *flags)
             yield strategy, (output["fused"], output["attention"])
 
-    def check(self, narrows, monkeypatch, *flags):
-        for strategy, outputs in self.outputs(narrows, monkeypatch, *flags):
-            for ours, exact, rounded in zip(outputs, self.exact, self.rounded, strict=True):
-                allowed = 4 * np.linalg.norm(rounded - exact) + 3e-7 * np.linalg.norm(exact)
+    def check(self, factorings, monkeypatch, *flags, floors=(3e-7, 3e-7)):
+        for strategy, outputs in self.outputs(factorings, monkeypatch, *flags):
+            for ours, exact, rounded, floor in zip(outputs, self.exact, self.rounded, floors, strict=True):
+                allowed = 4 * np.linalg.norm(rounded - exact) + floor * np.linalg.norm(exact)
                 assert np.linalg.norm(ours - exact) <= allowed, strategy
 
 
 def all_or_none(shapes):
-    return [(narrow,) * len(shapes) for narrow in (False, True)]
+    return [(factored,) * len(shapes) for factored in (False, True)]
 
 
 @pytest.mark.parametrize("shapes", SHAPES.values(), ids=SHAPES)
@@ -91,6 +95,31 @@ def test_hard_numbers(shapes, case, norm, monkeypatch):
 @pytest.mark.parametrize("case", ["plain", "steep softmax"])
 def test_backends_and_block_sizes(shapes, case, everywhere, monkeypatch):
     Problem(shapes, case).check([(case == "plain",) * len(shapes)], monkeypatch, *everywhere)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("shapes", ["one key feature", "two key features"])
+def test_hard_numbers_in_the_compiled_kernel(shapes, case, monkeypatch):
+    calls, attend = [], compiled_attention.attend
+    monkeypatch.setattr(compiling, "PAYS_AT_FLOPS", 0)
+    monkeypatch.setattr(compiled_attention, "attend", lambda *call: calls.append(call) or attend(*call))
+    # The weights' scores are made again by BLAS, which rounds them differently than the kernel that summed them.
+    Problem(SHAPES[shapes], case).check(all_or_none(SHAPES[shapes]), monkeypatch, floors=(3e-7, 3e-5))
+    assert calls
+
+
+def test_where_nothing_can_be_compiled_numpy_does_the_work(monkeypatch):
+    monkeypatch.setattr(compiling, "PAYS_AT_FLOPS", 0)
+    monkeypatch.setattr(kernels, "host", lambda: None)
+    monkeypatch.setattr(compiled_attention, "attend", None)
+    Problem(SHAPES["one key feature"]).check([(False, False)], monkeypatch, "--backend", "numpy")
+
+
+def test_a_triangular_projection_in_several_strips(monkeypatch):
+    features, weights = random_tensors(a=(2, 3, 200), b=(2, 5, 450)), random_weights([200, 450], 400)
+    monkeypatch.setattr(fuse, "cheapest", lambda sizes: Strategy(factored=(True, True)))
+    fused = output_of("fuse", features, *weights_flags(weights, 4, "ab", "a"))["fused"]
+    assert_close(fused, reference.fuse(list(features.values()), weights, 4)[0])
 
 
 @pytest.mark.parametrize("shapes", SHAPES.values(), ids=SHAPES)
@@ -118,16 +147,15 @@ def test_the_strategy_that_is_chosen_is_among_those_tested(rows, features, hidde
     tokens, widths = zip(*features, strict=True)
     sizes = Sizes(rows, tokens, widths, hidden, 8, residual, has_one_key=sum(tokens[1:]) == 1)
     strategy = cheapest(sizes)
-    assert strategy in strategies_for(sum(tokens[1:]), [strategy.narrow]) and cost(strategy, sizes) >= 0
-    assert all(width < hidden for width, narrow in zip(widths, strategy.narrow, strict=True) if narrow)
+    assert strategy in strategies_for(sum(tokens[1:]), [strategy.factored]) and cost(strategy, sizes) >= 0
 
 
 @pytest.mark.parametrize(
     ("tokens", "widths", "hidden", "expected"),
     [
-        ((196, 196), (384, 768), 256, {"absorb": False, "narrow": (False, False)}),
+        ((196, 196), (384, 768), 256, {"absorb": False, "factored": (False, True)}),
         ((1, 256), (768, 768), 512, {"absorb": True}),
-        ((32, 64), (64, 32), 512, {"absorb": True, "narrow": (True, True)}),
+        ((32, 64), (64, 32), 512, {"absorb": True, "factored": (True, True)}),
         ((1, 1), (768, 768), 512, {"one_key": True, "merge_output": True}),
     ],
 )

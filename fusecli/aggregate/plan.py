@@ -63,6 +63,7 @@ class AggregationPlan(Plan):
         self.recipe, name = recipe, output.name or result_name
         self.segments = Segments(contents, recipe) if recipe.segments is not None else None
         self.step_layout: StepLayout | None = None
+        self.reads_all_steps = recipe.keeps_steps or bool(recipe.totals)
         self.details = {"operation": "aggregate", "options": recipe.record(), "columns": self._columns()}
         widths = recipe.part_widths([feature.width for feature in self.features])
         self.computed = (

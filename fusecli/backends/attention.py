@@ -4,8 +4,7 @@ Scores are in bits: the queries carry the factor log2(e) / √d, so that the sof
 Heads have keys and values of their own, side by side, or else one `shared` vector serves them all as both.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -61,19 +60,21 @@ def _padded_indices(counts: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, n
     return starts_of(counts)[rows, None] + np.minimum(steps, counts[rows, None] - 1), steps < counts[rows, None]
 
 
-def by_rectangle(compute: Callable[[Rectangle], Array], queries: Tokens, keys: Tokens, width: int, ops: Ops) -> Array:
-    """(queries, width) from a function that gives (rows, queries, width); zeros for rows without keys."""
-    parts, places = [], []
+def by_rectangle(
+    compute: Callable[[Rectangle], Sequence[Array]], queries: Tokens, keys: Tokens, widths: Sequence[int], ops: Ops
+) -> list[Array]:
+    """Arrays of (queries, width) from a function that gives (rows, queries, width); zeros for rows without keys."""
+    parts, places, count = [], [], len(queries.packed)
     for rectangle in rectangles(queries, keys, ops):
-        result = compute(rectangle).reshape(-1, width)
+        results = [result.reshape(-1, width) for result, width in zip(compute(rectangle), widths, strict=True)]
         if rectangle.query_indices is None:
-            return result
+            return results
         real = np.flatnonzero(rectangle.query_indices >= 0)
-        parts.append(result if len(real) == len(result) else ops.take(result, real))
+        parts.append([result if len(real) == len(result) else ops.take(result, real) for result in results])
         places.append(rectangle.query_indices.ravel()[real])
     if not parts:
-        return ops.zeros((len(queries.packed), width), queries.values)
-    return ops.spread(ops.concat(parts, 0), np.concatenate(places), len(queries.packed))
+        return [ops.zeros((count, width), queries.values) for width in widths]
+    return [ops.spread(ops.concat(own, 0), np.concatenate(places), count) for own in zip(*parts, strict=True)]
 
 
 class Attention(NamedTuple):
@@ -81,27 +82,27 @@ class Attention(NamedTuple):
     shared: bool
     ops: Ops
     scores_budget: int
-    compiled: bool = False  # float32 NumPy arrays go to a kernel that is compiled on first use
+    compiled: bool = False  # float32 NumPy arrays go to a kernel that is compiled for this processor, if one can be
 
     def attend(self, queries: Tokens, keys_values: Tokens) -> Attended:
         if self.compiled:
-            with suppress(ImportError, OSError):  # where a process may not run code that it made
-                from fusecli.backends.compiled.attention import attend
+            from fusecli.backends.compiled.attention import attend
+            from fusecli.backends.compiled.kernels import host
 
-                q, kv = (np.ascontiguousarray(tokens.packed) for tokens in (queries, keys_values))
-                return Attended(*attend(q, kv, queries.each_count, keys_values.each_count, self.heads, self.shared))
-        width = queries.values.shape[-1]
-        both = by_rectangle(self._attend_rectangle, queries, keys_values, width + self.heads, self.ops)
+            if target := host():
+                counts = queries.each_count, keys_values.each_count
+                return Attended(*attend(queries.packed, keys_values.packed, *counts, self.heads, self.shared, target))
+        widths = (queries.values.shape[-1], self.heads)
+        mixed, log_total = by_rectangle(self._attend_rectangle, queries, keys_values, widths, self.ops)
         if keys_values.counts is not None and not keys_values.counts.all():
-            has_key = np.repeat(keys_values.counts > 0, queries.each_count)
-            return Attended(both[:, :width], self.ops.fill(both[:, width:], has_key, _NO_KEYS))
-        return Attended(both[:, :width], both[:, width:])
+            log_total = self.ops.fill(log_total, np.repeat(keys_values.counts > 0, queries.each_count), _NO_KEYS)
+        return Attended(mixed, log_total)
 
-    def _attend_rectangle(self, rectangle: Rectangle) -> Array:
-        """softmax(Q Kᵀ) V, in tiles of scores that fit a cache; the logarithms of the totals follow it."""
+    def _attend_rectangle(self, rectangle: Rectangle) -> Attended:
+        """softmax(Q Kᵀ) V, in tiles of scores that fit a cache."""
         ops, (rows, count, width) = self.ops, rectangle.queries.shape
-        result = ops.zeros((rows, count, width + self.heads), rectangle.queries)
-        mixed, log_total = self._by_group(result[..., :width]), self._by_group(result[..., width:])
+        attended = Attended(*(ops.empty((rows, count, size), rectangle.queries) for size in (width, self.heads)))
+        mixed, log_total = map(self._by_group, attended)
         values = self._part(rectangle.keys_values, -1)
         for box, scores in self._scores(rectangle):
             peak = self._peak(scores)
@@ -110,9 +111,16 @@ class Attention(NamedTuple):
             if rectangle.real_keys is not None:
                 weights *= ops.from_host(rectangle.real_keys[box[0], None, None], weights)
             total = weights @ (ops.zeros((weights.shape[3], 1), weights) + 1)
-            mixed[box] = ((weights @ values[box[:2]]) / total).reshape(mixed[box].shape)
+            into = mixed[box].reshape(
+                *weights.shape[:3], values.shape[3]
+            )  # a view: one of the joined axes is 1 or whole
+            if weights.shape[3] < values.shape[3]:
+                ops.matmul(weights / total, values[box[:2]], into)
+            else:
+                ops.matmul(weights, values[box[:2]], into)
+                into /= total
             log_total[box] = (peak + ops.log2(total)).reshape(log_total[box].shape)
-        return result
+        return attended
 
     def _peak(self, scores: Array) -> Array:
         if scores.shape[3] > _FEW_KEYS:
@@ -140,7 +148,7 @@ class Attention(NamedTuple):
         ops, width = self.ops, queries.values.shape[-1]
         most_keys = int(keys_values.each_count.max())
 
-        def of_rectangle(rectangle: Rectangle) -> Array:
+        def of_rectangle(rectangle: Rectangle) -> list[Array]:
             shift = self._by_group(rectangle.queries[..., width:])
             (rows, count, _), keys = rectangle.queries.shape, rectangle.keys_values.shape[1]
             average = ops.zeros((rows, count, most_keys), rectangle.queries)
@@ -152,10 +160,10 @@ class Attention(NamedTuple):
             if rectangle.real_keys is not None:
                 average[..., :keys] *= ops.from_host(rectangle.real_keys[:, None], average)
             average /= self.heads
-            return average
+            return [average]
 
         with_totals = ops.concat([queries.values, log_total.reshape(*queries.values.shape[:-1], -1)], -1)
-        return by_rectangle(of_rectangle, queries.holding(with_totals), keys_values, most_keys, ops)
+        return by_rectangle(of_rectangle, queries.holding(with_totals), keys_values, [most_keys], ops)[0]
 
     def _scores(self, rectangle: Rectangle) -> Iterator[tuple[Box, Array]]:
         """Boxes in (rows, groups, queries), each with its (rows, groups, queries * heads of a group, keys)."""

@@ -36,6 +36,17 @@ class Tokens(NamedTuple):
         return Tokens(values, self.counts)
 
 
+class Band(NamedTuple):
+    """Some outputs of a linear layer, which depend on only a range of its inputs."""
+
+    weight: Array  # (outputs, those inputs)
+    first_input: int
+
+    @property
+    def inputs(self) -> slice:
+        return slice(self.first_input, self.first_input + self.weight.shape[1])
+
+
 class Ops(Protocol):
     """Primitives on arrays. Those that say so may reuse their argument's memory."""
 
@@ -43,6 +54,8 @@ class Ops(Protocol):
         """`values` with the dtype and device of `like`."""
 
     def zeros(self, shape: Sequence[int], like: Array) -> Array: ...
+
+    def empty(self, shape: Sequence[int], like: Array) -> Array: ...
 
     def cast(self, values: Array, dtype: DType) -> Array: ...
 
@@ -84,8 +97,13 @@ class Ops(Protocol):
     def norm(self, values: Array) -> Array:
         """(..., width) -> (..., 1), by way of float64."""
 
+    def matmul(self, left: Array, right: Array, into: Array) -> None: ...
+
     def linear(self, values: Array, weight: Array, bias: Array | None) -> Array:
         """(..., in), (out, in), (out,) -> (..., out)."""
+
+    def banded(self, values: Array, bands: Sequence[Band], bias: Array | None) -> Array:
+        """A linear layer that gives the first band's outputs, then the second's, and so on."""
 
 
 class Lane(Ops, Protocol):
@@ -118,6 +136,9 @@ class Backend(Protocol):
     name: str
     device: str
     budget: Budget
+
+    def expect_halves(self, count: int) -> None:
+        """About so many more float16 values will be loaded."""
 
     def lane(self) -> AbstractContextManager[Lane]: ...
 

@@ -48,6 +48,9 @@ class CupyLane(NumpyOps):
     def squared_length(self, values: Array) -> Array:
         return (values * values).sum(-1)
 
+    def matmul(self, left: Array, right: Array, into: Array) -> None:
+        into[...] = left @ right
+
     def allocate(self, count: int, storage: str) -> np.ndarray:
         return self._inbound.take(count, storage)
 

@@ -9,9 +9,9 @@ from types import ModuleType
 import numpy as np
 
 from fusecli.backends import base
-from fusecli.backends.base import Array, Lane, Tokens
+from fusecli.backends.base import Array, Band, Lane, Tokens
 from fusecli.backends.tokens import groups_of
-from fusecli.base.dtypes import F64, DType
+from fusecli.base.dtypes import F16, F64, DType
 from fusecli.base.minifloats import decode, encode
 from fusecli.base.slicing import starts_of
 
@@ -20,6 +20,7 @@ _STEPS_PER_SUM = 256
 _ONES = {size: np.ones(_STEPS_PER_SUM, f"f{size}") for size in (4, 8)}
 # A row with so many elements repays a call of its own. Shorter ones are gathered with others of their length.
 _LONG_ROW = 1 << 13
+HALVES_WORTH_COMPILING = 2e8
 _NARROW = 4  # up to this width, a row is reduced faster column by column
 
 
@@ -31,6 +32,9 @@ class NumpyOps:
 
     def zeros(self, shape: Sequence[int], like: Array) -> Array:
         return self.xp.zeros(shape, like.dtype)
+
+    def empty(self, shape: Sequence[int], like: Array) -> Array:
+        return self.xp.empty(shape, like.dtype)
 
     def cast(self, values: Array, dtype: DType) -> Array:
         return values.astype(dtype.storage, copy=False)
@@ -90,8 +94,9 @@ class NumpyOps:
         """(..., steps, width) -> (..., width)."""
         *rows, steps, width = values.shape
         if steps <= _STEPS_PER_SUM:
-            factors = _ONES[values.itemsize] if weights is None else weights
-            return self.from_host(factors[:steps], values) @ values
+            if weights is None and self.xp is np:
+                return _ONES[values.itemsize][:steps] @ values
+            return self.from_host(np.ones(steps) if weights is None else weights[:steps], values) @ values
         factors = self.from_host(np.ones(steps, values.dtype) if weights is None else weights[:steps], values)
         groups = steps // _STEPS_PER_SUM
         even = groups * _STEPS_PER_SUM
@@ -117,14 +122,24 @@ class NumpyOps:
     def norm(self, values: Array) -> Array:
         return self.xp.sqrt(self.squared_length(self.cast(values, F64)))[..., None].astype(values.dtype)
 
+    def matmul(self, left: Array, right: Array, into: Array) -> None:
+        np.matmul(left, right, out=into)
+
     def linear(self, values: Array, weight: Array, bias: Array | None) -> Array:
-        if values.strides[-1] != values.itemsize and values.shape[-2] >= 16:
-            result = values @ weight.T  # channels-first rows, which BLAS transposes faster than a copy would
-        else:
-            result = (values.reshape(-1, values.shape[-1]) @ weight.T).reshape(*values.shape[:-1], len(weight))
+        return self.banded(values, [Band(weight, 0)], bias)
+
+    def banded(self, values: Array, bands: Sequence[Band], bias: Array | None) -> Array:
+        # BLAS transposes channels-first rows faster than a copy would.
+        is_channels_first = values.strides[-1] != values.itemsize and values.shape[-2] >= 16
+        inputs = values if is_channels_first else values.reshape(-1, values.shape[-1])
+        result = self.empty((*inputs.shape[:-1], sum([len(band.weight) for band in bands])), values)
+        done = 0
+        for band in bands:
+            outputs = slice(done, done := done + len(band.weight))
+            self.matmul(inputs[..., band.inputs], band.weight.T, result[..., outputs])
         if bias is not None:
             result += bias
-        return result
+        return result.reshape(*values.shape[:-1], done)
 
 
 def _reduce_columns(function: np.ufunc, values: np.ndarray, counts: np.ndarray, empty: float) -> np.ndarray:
@@ -135,15 +150,24 @@ def _reduce_columns(function: np.ufunc, values: np.ndarray, counts: np.ndarray, 
 
 
 class NumpyBackend(NumpyOps):
-    """It keeps no state, so it serves as every worker's lane."""
+    """It keeps no buffers, so it serves as every worker's lane."""
 
     name, device = "numpy", "cpu"
 
     def __init__(self) -> None:
         self.budget = base.CPU_BUDGET
+        self._halves = 0
+        self._widen: Callable[[np.ndarray], np.ndarray] = partial(decode, dtype=F16)
         # Once glibc has freed a block this large, it recycles smaller ones instead of returning them to the
         # kernel, so each block's temporaries reuse warm pages.
         np.empty(30 << 20, "u1")
+
+    def expect_halves(self, count: int) -> None:
+        self._halves += count
+        if self._halves >= HALVES_WORTH_COMPILING:
+            from fusecli.backends.compiled.halves import widen
+
+            self._widen = widen
 
     def lane(self) -> AbstractContextManager[Lane]:
         return _WithoutWarnings(self)
@@ -152,7 +176,9 @@ class NumpyBackend(NumpyOps):
         return np.empty(count, storage)
 
     def load(self, stored: np.ndarray, dtype: DType, as_dtype: DType) -> Array:
-        return stored if dtype is as_dtype else self.cast(decode(stored, dtype), as_dtype)
+        if dtype is as_dtype:
+            return stored
+        return self.cast(self._widen(stored) if dtype == F16 else decode(stored, dtype), as_dtype)
 
     def store(self, values: Array, dtype: DType) -> np.ndarray:
         return encode(values, dtype)

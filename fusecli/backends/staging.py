@@ -58,6 +58,9 @@ class LanePool:
         self._make_lane = make_lane
         self._idle = [make_lane()]
 
+    def expect_halves(self, count: int) -> None:
+        pass
+
     @contextmanager
     def lane(self) -> Iterator[Lane]:
         try:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusecli.backends.base import Tokens
+from fusecli.backends.base import Band, Tokens
 from fusecli.base.dtypes import DType
 from fusecli.base.slicing import indices_of, starts_of
 
@@ -29,6 +29,9 @@ class TorchOps:
 
     def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
         return like.new_zeros(shape)
+
+    def empty(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        return like.new_empty(shape)
 
     def cast(self, values: Tensor, dtype: DType) -> Tensor:
         return values.to(getattr(torch, dtype.common_name))
@@ -94,8 +97,15 @@ class TorchOps:
     def norm(self, values: Tensor) -> Tensor:
         return torch.linalg.vector_norm(values, dim=-1, keepdim=True, dtype=torch.float64).to(values.dtype)
 
+    def matmul(self, left: Tensor, right: Tensor, into: Tensor) -> None:
+        into.copy_(left @ right)
+
     def linear(self, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(values, weight, bias)
+
+    def banded(self, values: Tensor, bands: Sequence[Band], bias: Tensor | None) -> Tensor:
+        result = self.concat([functional.linear(values[..., band.inputs], band.weight) for band in bands], -1)
+        return result if bias is None else result + bias
 
 
 def _sum_bags(values: Tensor, starts: np.ndarray) -> Tensor:

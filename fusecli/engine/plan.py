@@ -8,7 +8,7 @@ import numpy as np
 
 from fusecli import __version__
 from fusecli.backends.base import Backend
-from fusecli.base.dtypes import F32, F64, U8, DType
+from fusecli.base.dtypes import F16, F32, F64, U8, DType
 from fusecli.base.errors import InputError
 from fusecli.engine.worker import Worker
 from fusecli.files.provenance import Record
@@ -60,6 +60,7 @@ class Plan:
     description: Description
     details: Record  # the operation's part of the record
     flops: float = 0
+    reads_all_steps = True
     known: Mapping[str, np.ndarray] = {}  # computed tensors whose values are settled already
 
     def __init__(self, contents: Contents, output: OutputOptions) -> None:
@@ -84,6 +85,12 @@ class Plan:
     @cached_property
     def input_bytes(self) -> int:
         return sum([feature.entry.tensor.nbytes for feature in self.features])
+
+    @cached_property
+    def halves(self) -> int:
+        """About how many float16 values are read."""
+        features = [feature for feature in self.features if feature.reader.dtype == F16]
+        return sum([f.rows * (f.usual_steps if self.reads_all_steps else 1) * f.width for f in features])
 
     @cached_property
     def made_from(self) -> list[Recipe | None]:

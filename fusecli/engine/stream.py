@@ -28,6 +28,7 @@ class _Task(NamedTuple):
 def stream(plan: Plan, backend: Backend, writer: Writer, threads: int, progress: Progress | None = None) -> Any:
     """Returns the operation's findings."""
     schedule, allow_nonfinite = plan.schedule(backend), plan.output.allow_nonfinite
+    backend.expect_halves(plan.halves)
     for name, values in plan.known.items():
         writer.write(name, 0, values)
     first_blocks = schedule.split(schedule.chunks[0]) if len(schedule.chunks) == 1 else None

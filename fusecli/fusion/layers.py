@@ -1,12 +1,12 @@
 """A backend's layers, made from weights as they are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Literal
 
 import numpy as np
 
-from fusecli.backends.base import Array, Lane
+from fusecli.backends.base import Array, Band, Lane
 from fusecli.base.dtypes import DType
 from fusecli.fusion.formula import NORM_EPSILON, Layer, TokenLayers, chain, unchanged
 from fusecli.fusion.model import Model
@@ -29,9 +29,15 @@ class LayerMaker:
         )
 
     def linear(self, weight: np.ndarray, bias: np.ndarray | None = None) -> Layer:
+        return partial(self.ops.linear, weight=self._matrix(weight), bias=self.load(bias))
+
+    def banded(self, bands: Iterable[Band], bias: np.ndarray | None) -> Layer:
+        loaded = [Band(self._matrix(weight), first_input) for weight, first_input in bands]
+        return partial(self.ops.banded, bands=loaded, bias=self.load(bias))
+
+    def _matrix(self, weight: np.ndarray) -> Array:
         # BLAS is a little faster with the inputs' axis outermost.
-        transposed, loaded_bias = self.load(weight.T, "C" if weight.size <= MOST_COPIED else "K"), self.load(bias)
-        return partial(self.ops.linear, weight=transposed.T, bias=loaded_bias)
+        return self.load(weight.T, "C" if weight.size <= MOST_COPIED else "K").T
 
     def centred_linear(self, weight: np.ndarray, bias: np.ndarray) -> Layer:
         """Its outputs have a mean of zero, so a LayerNorm after it has none to subtract."""

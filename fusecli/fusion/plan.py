@@ -1,6 +1,5 @@
 """Planning `fuse`."""
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,6 +12,7 @@ from fusecli.files.recipes import first_conflict
 from fusecli.files.results import CsvResult
 from fusecli.files.writer import TensorSpec
 from fusecli.fusion.attention_blocks import AttentionBlocks
+from fusecli.fusion.compiling import compiling_pays
 from fusecli.fusion.head import head_specs
 from fusecli.fusion.layers import LayerMaker, token_layers
 from fusecli.fusion.model import Checkpoint, Design, Model
@@ -22,16 +22,13 @@ from fusecli.fusion.shapes import check_widths
 from fusecli.fusion.shortcuts.cost import cheapest, cost
 from fusecli.fusion.shortcuts.prepare import prepare
 from fusecli.fusion.shortcuts.strategy import Sizes
-from fusecli.fusion.tiling import compiling_pays
 from fusecli.fusion.token_blocks import TokenBlocks
 from fusecli.fusion.weights import NewWeights
 from fusecli.rows.catalog import Catalog
 from fusecli.rows.contents import Contents
-from fusecli.rows.feature import Feature
 from fusecli.rows.options import Selection
 
 T = TypeVar("T")
-_SAMPLED_BYTES, _SAMPLED_ROWS = 16 << 20, 256  # in a larger input, some rows show how much of it is padding
 
 
 class Fusion:
@@ -140,15 +137,12 @@ class FusionPlan(Plan):
 
     def _sizes(self) -> Sizes:
         features, model = [self.query, *self.keys], self.model
-        tokens, widths = tuple(map(self._usual_tokens, features)), tuple(feature.width for feature in features)
+        tokens, widths = (
+            tuple(feature.usual_steps for feature in features),
+            tuple(feature.width for feature in features),
+        )
         has_one_key = len(self.keys) == 1 and self.keys[0].reader.steps == 1
         return Sizes(self.query.rows, tokens, widths, model.weights.hidden, model.heads, model.residual, has_one_key)
-
-    def _usual_tokens(self, feature: Feature) -> int:
-        if not feature.masks or self.input_bytes < _SAMPLED_BYTES or not feature.rows:
-            return math.ceil(feature.reader.mean_steps)
-        steps = feature.real_steps(range(min(feature.rows, _SAMPLED_ROWS)))
-        return max(1, steps.total // steps.rows)
 
     def _token_flops(self) -> float:
         tokens = self.sizes.rows * (1 if self.model.training.pools_first else self.sizes.tokens[0])
@@ -214,5 +208,13 @@ class FusionPlan(Plan):
         compiled = compiling_pays(self.sizes, strategy, backend, self.arithmetic, fusion.jobs)
         attention_layers = on_backend((model.query, strategy), lambda make: prepare(model, strategy, make))
         return AttentionBlocks(
-            self, model, self.targets, attention_layers, strategy, self.sizes, backend.budget, compiled, fusion.heat_map
+            self,
+            model,
+            self.targets,
+            attention_layers,
+            strategy,
+            self.sizes,
+            backend.budget,
+            compiled,
+            fusion.heat_map,
         ).schedule()

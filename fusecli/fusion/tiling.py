@@ -1,17 +1,12 @@
-"""How an attention fusion is cut to fit a backend's budget, and which kernel runs it. Sizes count elements."""
+"""How an attention fusion is cut to fit a backend's budget. Sizes count elements."""
 
-import threading
-from contextlib import suppress
 from typing import NamedTuple
 
-from fusecli.backends.base import Backend, Budget
-from fusecli.base.dtypes import F32, DType
+from fusecli.backends.base import Budget
 from fusecli.fusion.shortcuts.strategy import Sizes, Strategy, head_width
 
 # With fewer tokens than this at a time, a matrix product spends its time fetching the weights.
 FEWEST_TOKENS = 128
-COMPILING_PAYS_AT_FLOPS = 4e9
-_FEWEST_COMPILED_PAIRS = 32  # of a head's queries and keys in a row; fewer leave the vector lanes empty
 
 
 class Tiling(NamedTuple):
@@ -36,26 +31,3 @@ def choose_tiling(sizes: Sizes, strategy: Strategy, budget: Budget, compiled: bo
     in_flight = max(budget.block, query_span * per_query + key_span * per_key)
     held = 3 * in_flight // 2 + budget.scores + (keys * encoded_key if key_span < keys <= kept_keys else 0)
     return Tiling(per_query, per_key, query_span, key_span, kept_keys, held)
-
-
-def compiling_pays(sizes: Sizes, strategy: Strategy, backend: Backend, arithmetic: DType, jobs: int) -> bool:
-    """If so, the kernel is compiled in the background from now on."""
-    width, pairs = head_width(strategy, sizes), sizes.tokens[0] * sum(sizes.tokens[1:])
-    flops = 4 * sizes.heads * width * pairs * sizes.rows * jobs
-    is_possible = backend.name == "numpy" and arithmetic == F32 and not strategy.one_key
-    if not is_possible or flops < COMPILING_PAYS_AT_FLOPS or pairs < _FEWEST_COMPILED_PAIRS:
-        return False
-    if (shape := (sizes.heads, width, strategy.absorb)) not in _started:
-        _started.add(shape)
-        threading.Thread(target=_compile, args=shape, daemon=True).start()
-    return True
-
-
-_started: set[tuple[int, int, bool]] = set()
-
-
-def _compile(heads: int, width: int, shared: bool) -> None:
-    with suppress(ImportError, OSError):  # the blocks will meet the same, and do without
-        from fusecli.backends.compiled.attention import prepare
-
-        prepare(heads, width, shared)

@@ -16,6 +16,8 @@ from fusecli.rows.padding import NO_STRIDE, BoundMask, MaskKind, in_order, real_
 from fusecli.rows.readers import PackedReader, RowReader, stored_counts
 from fusecli.rows.steps import PerRow, RowIndices, Steps
 
+_SAMPLED_BYTES, _SAMPLED_ROWS = 16 << 20, 256
+
 
 class Packing(NamedTuple):
     """What cuts a tensor of all rows' steps into rows."""
@@ -76,6 +78,14 @@ class Feature:
         """About how many a row has stored, in this feature or in its largest mask."""
         readers = [self.reader, *(mask.reader for mask in self.masks)]
         return max(1, *(math.ceil(reader.mean_steps * reader.width) for reader in readers))
+
+    @property
+    def usual_steps(self) -> int:
+        """About how many real ones a row has. In a large tensor, the first rows show how much is padding."""
+        if not self.masks or self.entry.tensor.nbytes < _SAMPLED_BYTES:
+            return math.ceil(self.reader.mean_steps)
+        steps = self.real_steps(range(min(self.rows, _SAMPLED_ROWS)))
+        return max(1, steps.total // max(1, steps.rows))
 
     def stored_steps(self, rows: RowIndices) -> Steps:
         return self.reader.all_steps(in_order(rows, self.order))

@@ -1,1 +1,1 @@
-"""Kernels for the CPU, generated as LLVM IR and compiled in memory on first use."""
+"""CPU kernels that are written as LLVM IR and compiled on first use, for work that repays the 50 ms."""

@@ -1,40 +1,19 @@
 """Float32 softmax attention over rows of packed tokens, in one fused kernel that runs without the GIL."""
 
-import os
-import threading
-from collections.abc import Callable
-from typing import NamedTuple
-
 import numpy as np
 
-from fusecli.backends.compiled.ir import CACHE_LINE_FLOATS
-from fusecli.backends.compiled.kernel import Shape, scratch_floats, write_kernel
-from fusecli.backends.compiled.target import Blocking
+from fusecli.backends.compiled.attention_loops import Shape, scratch_floats, write_attention
+from fusecli.backends.compiled.kernels import Kernel, aligned_floats, compiled
+from fusecli.backends.compiled.target import Target
 
 
-class Kernel(NamedTuple):
-    run: Callable[..., None]
-    shape: Shape
-    blocking: Blocking
+def prepare(heads: int, width: int, shared: bool, target: Target) -> Kernel:
+    """A thread can call it ahead of `attend`, to hide the wait."""
+    return compiled(write_attention, _shape(heads, width, shared), target)
 
 
-_kernels: dict[tuple[Shape, Blocking | None], Kernel] = {}
-_compiling = threading.Lock()
-# A child forked in mid-compile would inherit this lock, and LLVM's, with no thread to release them.
-os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
-
-
-def prepare(heads: int, width: int, shared: bool, *, blocking: Blocking | None = None) -> Kernel:
-    """Compile the kernel for heads of this width, once. A thread can call it ahead of `attend` to hide the wait.
-
-    Raises ImportError or OSError where llvmlite cannot be loaded, or the system forbids executable memory.
-    """
-    shape = Shape(1 if shared else int(heads), int(width), shared)
-    if (shape, blocking) not in _kernels:
-        with _compiling:
-            if (shape, blocking) not in _kernels:
-                _kernels[shape, blocking] = _compile(shape, blocking)
-    return _kernels[shape, blocking]
+def _shape(heads: int, width: int, shared: bool) -> Shape:
+    return Shape(1 if shared else int(heads), int(width), shared)
 
 
 def attend(
@@ -44,8 +23,7 @@ def attend(
     key_counts: np.ndarray,
     heads: int,
     shared: bool,
-    *,
-    blocking: Blocking | None = None,
+    target: Target,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's queries attend over its own keys. Scores are in bits: a key weighs 2^(q·k).
 
@@ -53,7 +31,7 @@ def attend(
     then all the values; or if `shared`, (Σ key_counts, width), one vector that is both for every head.
 
     Returns the weighted means of the values, shaped like `queries`, and log2 of the total weights, (queries, heads).
-    A row with no keys gives 0 and -inf. `blocking` overrides the one chosen for this CPU.
+    A row with no keys gives 0 and -inf.
     """
     width = _checked_width(queries, keys_values, heads, shared)
     query_starts, key_starts = (
@@ -66,24 +44,16 @@ def attend(
     mixed = np.empty(queries.shape, np.float32)
     shifts, totals = np.empty((2, len(queries), heads), np.float32)
     if len(queries) and len(keys_values):
-        kernel = prepare(heads, width, shared, blocking=blocking)
-        scratch = _aligned_floats(scratch_floats(kernel.shape, kernel.blocking, int(key_counts.max())))
+        scratch = aligned_floats(scratch_floats(_shape(heads, width, shared), target.blocking, int(key_counts.max())))
         if shared:
             query_starts *= heads
         inputs = [np.require(array, requirements=["C", "ALIGNED"]) for array in (queries, keys_values)]
         arrays = [*inputs, mixed, shifts, totals, scratch, query_starts, key_starts]
-        kernel.run(*(array.ctypes.data for array in arrays), len(key_counts))
+        prepare(heads, width, shared, target).run(*arrays, len(key_counts))
     if not key_counts.all():
         keyless = np.repeat(key_counts == 0, query_counts)
         mixed[keyless], shifts[keyless], totals[keyless] = 0, -np.inf, 1
     return mixed, shifts + np.log2(totals)
-
-
-def _compile(shape: Shape, blocking: Blocking | None) -> Kernel:
-    from fusecli.backends.compiled import jit
-
-    target = jit.host()._replace(blocking=blocking or jit.host().blocking)
-    return Kernel(jit.compile_function(write_kernel(shape, target), target), shape, target.blocking)
 
 
 def _checked_width(queries: np.ndarray, keys_values: np.ndarray, heads: int, shared: bool) -> int:
@@ -102,9 +72,3 @@ def _checked_starts(counts: np.ndarray, tokens: int) -> np.ndarray:
     if starts[-1] != tokens or (counts < 0).any() or (counts > tokens).any():
         raise ValueError(f"the counts {counts} don't divide {tokens} tokens into rows")
     return starts
-
-
-def _aligned_floats(count: int) -> np.ndarray:
-    memory = np.empty(count + CACHE_LINE_FLOATS, np.float32)
-    skipped = -memory.ctypes.data // memory.itemsize % CACHE_LINE_FLOATS
-    return memory[skipped : skipped + count]

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from fusecli.backends.compiled.attention_tile import Tile, strip_offsets
 from fusecli.backends.compiled.ir import Function, Value
 from fusecli.backends.compiled.target import Blocking, Target
-from fusecli.backends.compiled.tile import Tile, strip_offsets
 from fusecli.backends.compiled.vectors import pieces, subnormals_flushed
 
 _TOKENS_AHEAD = 8
@@ -24,7 +24,7 @@ def scratch_floats(shape: Shape, blocking: Blocking, most_keys: int) -> int:
     return blocking.strips * strip_offsets(shape.width, blocking)[-1] + gathered
 
 
-def write_kernel(shape: Shape, target: Target) -> Function:
+def write_attention(shape: Shape, target: Target) -> Function:
     """The `starts` have an entry for each row and one for the end. A row with no keys is left unwritten."""
     heads, width, blocking = shape.heads, shape.width, target.blocking
     tile_queries, tile_keys = blocking.strips * blocking.lanes, blocking.tile_keys

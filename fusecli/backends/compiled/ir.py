@@ -83,7 +83,7 @@ class Value:
 
     def load(self, lanes: int = 1) -> Value:
         kind = vector(self.kind[:-1], lanes)
-        return self.code.emit(kind, f"load {kind}, {self.cast('bitcast', kind + '*')}, align 4")
+        return self.code.emit(kind, f"load {kind}, {self.cast('bitcast', kind + '*')}, align 2")
 
     def prefetch(self, floats: int) -> None:
         """Start loading into the caches. It is only a hint, so any address will do."""

@@ -30,6 +30,10 @@ class Target(NamedTuple):
     features: str
     blocking: Blocking
 
+    @property
+    def widens_halves(self) -> bool:
+        return "+f16c" in self.features.split(",") or self.blocking == NEON
+
 
 def blocking_for(triple: str, cpu: str, features: Mapping[str, bool]) -> Blocking:
     if triple.startswith(("aarch64", "arm64")):

@@ -62,10 +62,10 @@ def transpose(lines: Sequence[Value]) -> Sequence[Value]:
 
 
 @contextmanager
-def pieces(code: Function, length: int, size: int) -> Iterator[Value]:
+def pieces(code: Function, length: Value | int, size: int) -> Iterator[Value]:
     """Loops over the starts of whole pieces that cover `length`. The last steps back rather than pass the end."""
     with code.loop(length, size) as start:
-        yield start.min(length - size) if length % size else start
+        yield start if isinstance(length, int) and length % size == 0 else start.min(length - size)
 
 
 @contextmanager

@@ -73,9 +73,8 @@ class AttentionFusion(FusionModule):
         has_key = None if keys_values.counts is None or keys_values.counts.all() else keys_values.counts > 0
 
         def attend(queries: Tokens) -> Tensor:
-            return by_rectangle(self._attend, queries, keys_values, self.hidden_dimension, OPS).reshape(
-                queries.values.shape
-            )
+            (mixed,) = by_rectangle(self._attend, queries, keys_values, [self.hidden_dimension], OPS)
+            return mixed.reshape(queries.values.shape)
 
         return query.holding(attention_fusion(layers, query, attend, has_key, OPS))
 
@@ -94,25 +93,21 @@ class AttentionFusion(FusionModule):
             post_norm=self.post_norm or unchanged,
         )
 
-    def _attend(self, rectangle: Rectangle) -> Tensor:
+    def _attend(self, rectangle: Rectangle) -> list[Tensor]:
         """torch's own kernel, which has gradients and dropout."""
-        by_head, dropout = (
-            (self.attention.num_heads, self.attention.head_dim),
-            self.attention.dropout if self.training else 0.0,
-        )
-        q, k, v = (
-            x.unflatten(2, by_head).transpose(1, 2) for x in (rectangle.queries, *rectangle.keys_values.chunk(2, 2))
-        )
-        real = (
-            None if rectangle.real_keys is None else torch.from_numpy(rectangle.real_keys[:, None, None]).to(q.device)
-        )
+        heads, dropout = self.attention.num_heads, self.attention.dropout if self.training else 0.0
+        parts = (rectangle.queries, *rectangle.keys_values.chunk(2, 2))
+        q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in parts)  # (rows, heads, tokens, d)
+        real = None
+        if rectangle.real_keys is not None:
+            real = torch.from_numpy(rectangle.real_keys[:, None, None]).to(q.device)
         kernel = partial(functional.scaled_dot_product_attention, attn_mask=real, dropout_p=dropout)
         spans = cut(q.shape[2], MOST_SCORES // k[..., 0].numel()) if dropout and q.device.type == "cpu" else ()
         if len(spans) > 1:
             mixed = torch.cat([checkpoint(kernel, q[:, :, span], k, v, use_reentrant=False) for span in spans], 2)
         else:
             mixed = kernel(q, k, v)
-        return mixed.transpose(1, 2).flatten(2)
+        return [mixed.transpose(1, 2).flatten(2)]
 
     def _settings(self) -> dict[str, Any]:
         return {"query": self._query(), "heads": self.attention.num_heads, "residual": bool(self.use_residual)}

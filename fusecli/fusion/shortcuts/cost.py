@@ -22,16 +22,18 @@ def cheapest(sizes: Sizes) -> Strategy:
     else:
         merges = product((False, True), repeat=2)
         starts = [Strategy(wide), *(Strategy(wide, absorb=True, merge_query=q, merge_output=o) for q, o in merges)]
-    return min((_narrowed(start, sizes) for start in starts), key=lambda strategy: cost(strategy, sizes))
+    return min((_with_factoring(start, sizes) for start in starts), key=lambda strategy: cost(strategy, sizes))
 
 
-def _narrowed(strategy: Strategy, sizes: Sizes) -> Strategy:
-    """Tries narrowing the key features, all of one width together, and then the query."""
+def _with_factoring(strategy: Strategy, sizes: Sizes) -> Strategy:
+    """Tries factoring the key features, all of one width together, and then the query."""
     widths = sorted(set(sizes.widths[1:]))[:_MOST_TRIALS]
     groups = [{i for i, other in enumerate(sizes.widths) if i and other == width} for width in widths]
     for group in [*groups, {0}]:
-        trial = strategy._replace(narrow=tuple(narrow or i in group for i, narrow in enumerate(strategy.narrow)))
-        if sizes.widths[min(group)] + 1 < sizes.hidden and cost(trial, sizes) < cost(strategy, sizes):
+        trial = strategy._replace(
+            factored=tuple(factored or i in group for i, factored in enumerate(strategy.factored))
+        )
+        if cost(trial, sizes) < cost(strategy, sizes):
             strategy = trial
     return strategy
 
@@ -51,7 +53,7 @@ class _Stages:
         self._codes = code_widths(strategy, sizes)
         # What it takes to bring a feature's code back to the hidden width.
         self._expansions = [
-            code * sizes.hidden * narrow for code, narrow in zip(self._codes, strategy.narrow, strict=True)
+            code * sizes.hidden * factored for code, factored in zip(self._codes, strategy.factored, strict=True)
         ]
 
     def encoding(self) -> float:
@@ -59,9 +61,10 @@ class _Stages:
         for count, width, code, expansion in zip(
             self._counts, self._sizes.widths, self._codes, self._expansions, strict=True
         ):
-            share_of_triangle = (1 + 1 / triangle_strips(width)) / 2 if expansion else 1
-            projection, norm = count * width * code * share_of_triangle, count * code * 3 * _ELEMENT_PASS
-            factoring = (_FACTOR * code + _PREPARE * 2 * self._hidden) * expansion
+            skipped_zeros = code * code * (1 - 1 / triangle_strips(code)) / 2 if expansion else 0
+            projection = count * (width * code - skipped_zeros)
+            norm = count * code * (3 if expansion else 5) * _ELEMENT_PASS
+            factoring = (_FACTOR * (width + 1) + _PREPARE * 2 * self._hidden) * expansion
             total += projection + norm + factoring
         return total
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusecli.backends.base import Array
+from fusecli.backends.base import Band
 from fusecli.base.slicing import cut
 from fusecli.fusion.formula import Layer
 from fusecli.fusion.layers import MOST_COPIED, LayerMaker
+from fusecli.fusion.shortcuts.strategy import triangle_strips
 
 
 class Map(NamedTuple):
@@ -38,27 +39,11 @@ class Map(NamedTuple):
     def layer(self, make: LayerMaker) -> Layer:
         if self.weight.ndim == 2:
             return make.linear(self.weight, self.bias)
-        weight, bias = make.load(self.weight.swapaxes(1, 2)), make.load(self.bias)
-
-        def by_head(values: Array) -> Array:
-            heads = values.reshape(-1, len(weight), weight.shape[1]).swapaxes(0, 1) @ weight
-            return _add(heads.swapaxes(0, 1).reshape(*values.shape[:-1], len(weight) * weight.shape[2]), bias)
-
-        return by_head
+        return make.banded((Band(block, head * block.shape[1]) for head, block in enumerate(self.weight)), self.bias)
 
 
-def triangular_layer(weight: np.ndarray, bias: np.ndarray, strips: int, make: LayerMaker) -> Layer:
+def triangular_layer(weight: np.ndarray, bias: np.ndarray, make: LayerMaker) -> Layer:
     """For an upper triangular matrix: each strip of outputs depends only on the inputs from its start on."""
-    outputs, inputs = weight.shape
-    starts = [inputs * i // strips // 16 * 16 for i in range(strips)]  # whole SIMD vectors
-    layers = [(start, make.linear(weight[start:stop, start:])) for start, stop in pairwise([*starts, outputs])]
-    loaded_bias = make.load(bias)
-    return lambda values: _add(
-        make.ops.concat([layer(values[..., start:]) for start, layer in layers], -1), loaded_bias
-    )
-
-
-def _add(fresh: Array, bias: Array | None) -> Array:
-    if bias is not None:
-        fresh += bias
-    return fresh
+    outputs, strips = len(weight), triangle_strips(len(weight))
+    starts = [outputs * i // strips // 16 * 16 for i in range(strips)]  # whole SIMD vectors
+    return make.banded((Band(weight[start:stop, start:], start) for start, stop in pairwise([*starts, outputs])), bias)

@@ -12,11 +12,11 @@ from fusecli.fusion.formula import AttentionLayers, Layer, chain, nothing, uncha
 from fusecli.fusion.layers import LayerMaker, centred
 from fusecli.fusion.model import Model
 from fusecli.fusion.shortcuts.maps import Map, triangular_layer
-from fusecli.fusion.shortcuts.strategy import Strategy, triangle_strips
+from fusecli.fusion.shortcuts.strategy import Strategy
 
 
 class _Encoding(NamedTuple):
-    """A feature's projection and norm. A narrow feature stops at a short code, which `basis` makes a token."""
+    """A feature's projection and norm. A factored one stops at a code, which `basis` makes a token."""
 
     encode: Layer
     basis: Map | None
@@ -37,7 +37,7 @@ class _Around(NamedTuple):
 def prepare(model: Model, strategy: Strategy, make: LayerMaker) -> AttentionLayers:
     builder = _Builder(model, strategy, make)
     order = [model.query, *(i for i in range(len(model.features)) if i != model.query)]
-    query, *keys = map(builder.encoding, order, strategy.narrow)
+    query, *keys = map(builder.encoding, order, strategy.factored)
     around = builder.one_key if strategy.one_key else builder.absorbed if strategy.absorb else builder.plain
     is_query_used = model.residual or not strategy.one_key
     return AttentionLayers(
@@ -96,15 +96,15 @@ class _Builder:
             self._pair(on_mixtures, self._to_output, self._strategy.merge_output),
         )
 
-    def encoding(self, feature: int, narrow: bool) -> _Encoding:
+    def encoding(self, feature: int, factored: bool) -> _Encoding:
         weights, make = self._weights, self._make
-        if not narrow:
+        if not factored:
             return _Encoding(make.encoder(weights, feature), None)
         weight, bias = weights.affine(f"projections.{feature}")
         if weights.norm:
             weight, bias = centred(weight, bias, "f8")
         columns, triangle = np.linalg.qr(np.column_stack([weight, bias]).astype("f8", copy=False))
-        to_code = triangular_layer(triangle[:, :-1], triangle[:, -1], triangle_strips(weight.shape[1]), make)
+        to_code = triangular_layer(triangle[:, :-1], triangle[:, -1], make)
         if not weights.norm:
             return _Encoding(to_code, Map(columns))
         gain, shift = weights.affine(f"norms.{feature}")

@@ -16,9 +16,9 @@ class Sizes(NamedTuple):
 
 
 class Strategy(NamedTuple):
-    # For each feature. With [W b] = Q R, the token W x + b is Q (R [x 1]), and Q keeps lengths. So a narrow feature
-    # passes its norm as the short code R [x 1], and Q is multiplied into whatever follows.
-    narrow: tuple[bool, ...]
+    # For each feature. With [W b] = Q R, the token W x + b is Q (R [x 1]), and Q keeps lengths. So a feature passes
+    # its norm as the code R [x 1], and Q is multiplied into whatever follows. R is triangular, and short if x is.
+    factored: tuple[bool, ...]
     # q · (Wk x) = (Wkᵀ q) · x, and Σ a Wv x = Wv Σ a x. So keys and values are never formed: their weights act on
     # the queries and on the mixtures instead.
     absorb: bool = False
@@ -36,7 +36,8 @@ def triangle_strips(width: int) -> int:
 
 def code_widths(strategy: Strategy, sizes: Sizes) -> list[int]:
     """How wide each feature's tokens are after the norm."""
-    return [width + 1 if narrow else sizes.hidden for width, narrow in zip(sizes.widths, strategy.narrow, strict=True)]
+    pairs = zip(sizes.widths, strategy.factored, strict=True)
+    return [min(width + 1, sizes.hidden) if factored else sizes.hidden for width, factored in pairs]
 
 
 def head_width(strategy: Strategy, sizes: Sizes) -> int:
