@@ -1,1 +1,1 @@
-"""Time each feature of fusecli beside the plain torch script for it. Run `python -m benchmarks --help`."""
+"""Time each feature of fusecli beside the plain script for it. Run `python -m benchmarks --help`."""

@@ -1,4 +1,4 @@
-"""Time fusecli beside plain torch on fresh random shapes, and print a Markdown table with the worst ratio last.
+"""Time fusecli beside plain scripts on fresh random shapes, and print a Markdown table with the worst ratio last.
 
 Times are the best of the runs, with inputs in the page cache. Memory is the peak of the largest process.
 Cost is fusecli's time over its time for the case before the colon. Files go under TMPDIR.
@@ -14,18 +14,21 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.cases import CASES, Case, Shapes, draw
 from benchmarks.helper import in_helper
+from benchmarks.tasks import TASKS, Task
 
 PROGRAMS = {
     "fusecli": [sys.executable, "-m", "fusecli"],
     "plain": [sys.executable, "-P", str(Path(__file__).with_name("plain.py"))],
 }
+SCRIPTS = [sys.executable, "-P", str(Path(__file__).with_name("scripts.py"))]
 
 
 class Run(NamedTuple):
@@ -37,7 +40,7 @@ class Run(NamedTuple):
 class Row(NamedTuple):
     name: str
     size: str
-    shapes: Shapes
+    inputs: str
     ours: Run
     theirs: Run
     fault: str
@@ -75,19 +78,16 @@ def run_once(line: str, outputs: Path) -> Run:
     return Run(seconds, megabytes, f"{outputs.name} exited with {child.returncode}" if status else "")
 
 
-def race(case: Case, inputs: str, folder: Path, options: argparse.Namespace) -> tuple[Run, Run, str]:
-    """The programs take turns, so that a busy spell slows both."""
-    turns = [
-        [run_once(command_line(program, case, inputs, options), folder / program) for program in PROGRAMS]
-        for _ in range(options.runs)
-    ]
+def race(lines: Mapping[str, str], folder: Path, runs: int, judge: str, what: object) -> tuple[Run, Run, str]:
+    """The programs take turns, so that a busy spell slows both. The module `judge` compares their results."""
+    turns = [[run_once(lines[program], folder / program) for program in PROGRAMS] for _ in range(runs)]
     ours, theirs = (
         Run(min(seconds), max(megabytes), max(failures))
         for seconds, megabytes, failures in (zip(*runs, strict=True) for runs in zip(*turns, strict=True))
     )
     if failure := ours.failure or theirs.failure:
         return ours, theirs, failure
-    agreed = in_helper("benchmarks.files:agree", case.command, folder / "fusecli", folder / "plain")
+    agreed = in_helper(f"{judge}:agree", what, folder / "fusecli", folder / "plain")
     return ours, theirs, "" if agreed else "DIFFERENT"
 
 
@@ -113,11 +113,26 @@ def measure(cases: Sequence[Case], size: str, options: argparse.Namespace) -> It
                         inputs = inputs or in_helper(
                             "benchmarks.files:write_inputs", data, shapes, options.seed, folder
                         )
-                        outcome = race(case, inputs, folder, options)
+                        lines = {program: command_line(program, case, inputs, options) for program in PROGRAMS}
+                        outcome = race(lines, folder, options.runs, "benchmarks.files", case.command)
                 except (RuntimeError, MemoryError) as error:  # one case out of memory mustn't lose the whole table
                     print(error, file=sys.stderr)
                     outcome = Run(0), Run(0), type(error).__name__
-                yield Row(case.name, size, shapes, *outcome)
+                yield Row(case.name, size, str(shapes), *outcome)
+
+
+def measure_tasks(tasks: Sequence[Task], size: str, options: argparse.Namespace) -> Iterator[Row]:
+    scale = options.scale * (0.01 if size == "small" else 1)
+    for task in tasks:
+        with tempfile.TemporaryDirectory(prefix="fusecli-benchmarks-") as name:
+            nbytes = in_helper("benchmarks.task_files:write_inputs", task.inputs, scale, options.seed, Path(name))
+            output = f"-o fusecli/{task.output}" if task.output else ""
+            lines = {
+                "fusecli": f"{shlex.join(PROGRAMS['fusecli'])} {task.command} {output}",
+                "plain": f"{shlex.join(SCRIPTS)} {task.script} plain/{task.output}",
+            }
+            outcome = race(lines, Path(name), options.runs, "benchmarks.task_files", task)
+        yield Row(task.name, size, f"{nbytes / 1e6:.0f} MB", *outcome)
 
 
 def duration(seconds: float) -> str:
@@ -127,14 +142,14 @@ def duration(seconds: float) -> str:
 
 def table(rows: Sequence[Row]) -> str:
     seconds = {(row.name, row.size): row.ours.seconds for row in rows}
-    head = ["Case", "Size", "Shapes", "fusecli", "torch", "Speed-up", "Cost", "fusecli MB", "torch MB", "Results"]
+    head = ["Case", "Size", "Inputs", "fusecli", "script", "Speed-up", "Cost", "fusecli MB", "script MB", "Results"]
     lines = [head, ["---"] * 3 + ["--:"] * 6 + ["---"]]
     for row in sorted(rows, key=lambda row: -row.speedup):
         base = seconds.get((row.name.rpartition(":")[0], row.size))
         times = [duration(run.seconds) for run in (row.ours, row.theirs)]
         ratios = [f"{row.speedup:.2f}x" if row.speedup else "", f"{row.ours.seconds / base:.2f}x" if base else ""]
         memory = [f"{run.megabytes:.0f}" if run.megabytes else "" for run in (row.ours, row.theirs)]
-        lines.append([row.name, row.size, str(row.shapes), *times, *ratios, *memory, row.fault or "agree"])
+        lines.append([row.name, row.size, row.inputs, *times, *ratios, *memory, row.fault or "agree"])
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
@@ -151,16 +166,18 @@ def main() -> int:
     if options.runs < 1 or options.scale <= 0:
         parser.error("--runs and --scale must be above 0")
     for glob in options.names:
-        if not any(fnmatchcase(case.name, glob) for case in CASES):
-            parser.error(f"no case matches {glob}. They are: {' '.join(case.name for case in CASES)}")
-    cases = [case for case in CASES if any(fnmatchcase(case.name, glob) for glob in options.names)]
+        if not any(fnmatchcase(case.name, glob) for case in (*CASES, *TASKS)):
+            parser.error(f"no case matches {glob}. They are: {' '.join(case.name for case in (*CASES, *TASKS))}")
+    cases, tasks = (
+        [one for one in some if any(fnmatchcase(one.name, glob) for glob in options.names)] for some in (CASES, TASKS)
+    )
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they would override BLAS's own choice of kernels
         os.environ.pop(name, None)
 
     print(f"Seed {options.seed}, scale {options.scale:g}, best of {options.runs}.\n", flush=True)
     rows = []
     for size in ("small", "large") if options.size == "both" else (options.size,):
-        for row in measure(cases, size, options):
+        for row in chain(measure(cases, size, options), measure_tasks(tasks, size, options)):
             print(f"{row.name} {size}: {row.fault or f'{row.speedup:.2f}x'}", file=sys.stderr)
             rows.append(row)
     print(table(rows))
