@@ -49,8 +49,18 @@ def scales(images: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
     return outputs
 
 
+def save_one_by_one(images: np.ndarray, labels: np.ndarray, folder: Path) -> None:
+    """A file for each image, and a table of their labels in another order."""
+    (folder / "digits").mkdir(exist_ok=True)
+    for i, image in enumerate(images):
+        np.save(folder / f"digits/{i:03}.npy", image)
+    lines = [f"{i:03},{labels[i]}\n" for i in np.argsort(labels, kind="stable")]
+    (folder / "labels.csv").write_text("".join(["id,digit\n", *lines]))
+
+
 def main(folder: Path) -> None:
     images, labels = digits()
+    save_one_by_one(images[:8], labels[:8], folder)
     save_file(scales(images[:32], labels[:32]), folder / "scales.safetensors", CREDIT)
     save_file(features(images[:HELD_OUT], labels[:HELD_OUT]), folder / "features.safetensors", CREDIT)
     with tempfile.TemporaryDirectory() as scratch:

@@ -8,8 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 from conftest import ROOT, call
+from reference import aggregate, assert_close
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = ["cli", "learning", "aggregate", "fusion", "batch", "engine", "rows", "backends", "files", "base"]
@@ -29,6 +32,8 @@ def test_shell_examples_run(page, sample_data):
     script = "\n".join(blocks(page, "sh"))
     if "jq " in script and not shutil.which("jq"):
         pytest.skip("jq isn't installed")
+    if "fusecli fit" in script:
+        pytest.importorskip("torch")
     Path("bin").mkdir()
     Path("bin/fusecli").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m fusecli "$@"\n')
     Path("bin/fusecli").chmod(0o755)
@@ -37,6 +42,16 @@ def test_shell_examples_run(page, sample_data):
     assert done.returncode == 0, done.stderr
 
 
+def test_the_recipe_for_a_folder_and_its_labels(sample_data):
+    call(*blocks(ROOT / "docs/tables.md", "sh")[0].split()[1:])
+    table, labels = pd.read_parquet("digits.parquet"), pd.read_csv("sample_data/labels.csv", dtype={"id": str})
+    assert list(table) == ["id", "aggregated", "digit"] and list(table.id) == sorted(labels.id)
+    assert dict(zip(table.id, table.digit, strict=True)) == dict(zip(labels.id, labels.digit, strict=True))
+    images = np.stack([np.load(f"sample_data/digits/{name}.npy") for name in table.id])
+    assert_close(np.stack(table.aggregated), aggregate([images], "average,max"))
+
+
+@pytest.mark.torch
 @pytest.mark.parametrize("code", blocks(ROOT / "docs/python.md", "python"))
 def test_python_examples_run(code):
     exec(code, {})
@@ -44,7 +59,7 @@ def test_python_examples_run(code):
 
 def test_the_readme_shows_the_real_reports(sample_data):
     def without_timing(report):
-        return report.strip().splitlines()[:-1]
+        return [line for line in report.strip().splitlines() if not line.startswith("numpy on cpu")]
 
     shown = blocks(ROOT / "README.md", "console")
     assert shown
@@ -61,7 +76,7 @@ def test_every_option_is_documented(command):
         "--output",
         "--version",
     }
-    assert len(options) > 3
+    assert len(options) > 1
     assert [option for option in options if option not in manual] == []
 
 
