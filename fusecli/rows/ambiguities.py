@@ -9,7 +9,9 @@ from fusecli.base.text import listed, shape_text
 from fusecli.rows.catalog import Catalog, Entry
 from fusecli.rows.feature import Feature
 from fusecli.rows.layouts import layout_choice
+from fusecli.rows.mask_names import AUTOMATIC_OFFSETS
 from fusecli.rows.options import Selection
+from fusecli.rows.packing import cuts_into_longer_rows
 
 MODEL_OUTPUTS = ("last_hidden_state", "pooler_output", "logits")
 _ROW_LABELS = {"label", "labels", "id", "ids", "y", "target", "targets"}
@@ -26,6 +28,7 @@ def check(
     for feature in features:
         if feature.axes == "BTD" and not feature.layout:
             _refuse_tokens_first(feature, catalog)
+            _refuse_packed_layers(feature, catalog)
     if selection.features or len(floats) == 1:
         return
     _refuse_model_outputs(features)
@@ -46,8 +49,22 @@ def _refuse_tokens_first(feature: Feature, catalog: Catalog) -> None:
             )
 
 
-def _features_choice(name: str, certain: bool = False) -> Choice:
-    return Choice(("--features", name), f"you want {name}", certain)
+def _refuse_packed_layers(feature: Feature, catalog: Catalog) -> None:
+    shape = feature.entry.tensor.shape
+    for name in AUTOMATIC_OFFSETS:
+        offsets = catalog.beside(feature.entry.origin, name)
+        if offsets and catalog.may_be_mask(offsets) and cuts_into_longer_rows(offsets.tensor, shape[0]):
+            raise InputError(
+                f"{feature.name} is {shape_text(shape)}, and {offsets.name} would cut its first axis into rows",
+                choices=[
+                    Choice(("--layout", "TLD"), "it is (all rows' steps, layers or heads, width)", certain=True),
+                    layout_choice("batch-first"),
+                ],
+            )
+
+
+def _features_choice(name: str) -> Choice:
+    return Choice(("--features", name), f"you want {name}")
 
 
 def _refuse_model_outputs(features: Sequence[Feature]) -> None:
@@ -86,7 +103,8 @@ def _refuse_states_beside_pooled(features: Sequence[Feature], floats: Sequence[E
     widths: Counter[tuple[int, ...]] = Counter(
         (feature.entry.origin, feature.samples, feature.width) for feature in sequences
     )
-    for entry in floats:
+    chosen = {feature.entry.whole for feature in sequences}
+    for entry in (entry for entry in floats if entry not in chosen):
         if widths[(entry.origin, *entry.tensor.shape)] > 1 and not catalog.records[entry.origin]:
             raise InputError(
                 f"{listed(f.name for f in sequences)} lie beside {entry.name} {shape_text(entry.tensor.shape)}, "
@@ -112,21 +130,23 @@ def refuse_possible_batch(entry: Entry, catalog: Catalog, selection: Selection) 
 
 
 def several_matrices_error(entries: Sequence[Entry]) -> InputError:
-    shapes = [entry.tensor.shape for entry in entries]
-    one_width = len({shape[1] for shape in shapes}) == 1
-    rows = Choice(("--row-per-tensor",), "each is a sample", certain=len(entries) > 2 and len(set(shapes)) > 2)
+    lengths, widths = (set(along) for along in zip(*(entry.tensor.shape for entry in entries), strict=True))
+    rows = Choice(("--row-per-tensor",), "each is a sample", certain=len(lengths) > 2)
     layers = Choice(("--layout", "TD"), "they are layers or scales of one sample")
-    choices = [rows] if one_width else []
-    if len({shape[0] for shape in shapes}) == 1:
-        choices += [layers, _NOT_POOLED] if one_width else [_NOT_POOLED, layers]
-    elif len(entries) <= _MOST_CHOICES:
-        choices += [_features_choice(entry.name) for entry in entries]
+    if len(lengths) > 1:
+        choices = [rows] if len(widths) == 1 else []
+        if len(entries) <= _MOST_CHOICES:
+            choices += [_features_choice(entry.name) for entry in entries]
+    elif len(widths) == 1:
+        choices = [rows, layers, _NOT_POOLED]
+    else:
+        transposed = Choice(("--row-per-tensor", "--layout", "DT"), "each is a sample of (width, time)")
+        choices = [_NOT_POOLED, layers, transposed]
     described = listed((f"{entry.name} {shape_text(entry.tensor.shape)}" for entry in entries), _MOST_CHOICES)
-    return InputError(
-        f"several tensors could be (time, width): {described}",
-        "--features chooses among them, and --row-per-tensor takes each of one width as a sample.",
-        choices=choices,
-    )
+    hint = "--features chooses among them"
+    if not any("--row-per-tensor" in choice.flags for choice in choices):
+        hint += ", and --row-per-tensor takes each of one width as a sample"
+    return InputError(f"several tensors could be (time, width): {described}", f"{hint}.", choices=choices)
 
 
 def no_feature_error(catalog: Catalog) -> InputError:

@@ -11,7 +11,7 @@ from fusecli.rows.catalog import Catalog, Entry
 from fusecli.rows.feature import Packing
 from fusecli.rows.mask_flags import MaskFlag
 from fusecli.rows.mask_names import AUTOMATIC_OFFSETS, SEPARATORS, has_length_word
-from fusecli.rows.padding import MaskKind, Stride
+from fusecli.rows.padding import NO_STRIDE, MaskKind, Stride
 
 _AUTOMATIC: tuple[tuple[str, MaskKind], ...] = (
     *((name, "offsets") for name in AUTOMATIC_OFFSETS),
@@ -76,6 +76,14 @@ class Packer:
                         Choice(("--no-mask",), "that is chance"),
                     ],
                 )
+
+
+def cuts_into_longer_rows(tensor: Tensor, steps: int) -> bool:
+    """Whether it holds offsets for so many steps, with fewer rows than steps."""
+    if len(tensor.shape) != 1 or tensor.shape[0] > steps:
+        return False
+    offsets = _offsets(tensor, "offsets", NO_STRIDE)
+    return offsets is not None and bool(offsets[-1] == steps)
 
 
 def _offsets(tensor: Tensor, kind: MaskKind, stride: Stride) -> np.ndarray | None:

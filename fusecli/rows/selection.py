@@ -145,6 +145,8 @@ class Chooser:
         if found:
             return found
         if self._may_be_one_sample(offered) and len(offered) > 1:
+            if len({entry.tensor.shape[0] for entry in offered}) == 1:  # they may be packed alike
+                self._refuse_misfits([Feature(offered[0], None, "TD")])
             raise ambiguities.several_matrices_error(offered)
         return list(offered[:1])  # the operation says why its rank doesn't fit, and what would
 
