@@ -8,6 +8,8 @@ from fusecli.backends.base import Array, Ops, Tokens
 from fusecli.backends.tokens import for_each_step
 from fusecli.base.dtypes import F32, F64
 
+_TINY = 2.0**-40  # smaller values may differ by amounts whose squares vanish in float32
+
 
 class Totals:
     """Each is (rows, units), and only those that are wanted exist. Spans are added up in float64."""
@@ -47,7 +49,7 @@ class Totals:
         centred = tokens.values - for_each_step(rough_mean, tokens, ops)
         correction = ops.sum_steps(tokens.holding(centred)) / divisor
         mean = rough_mean + correction
-        squares = ops.sum_steps(tokens.holding(centred * centred)) - correction * correction * divisor
+        squares = self._sum_of_squares(tokens.holding(centred), mean) - correction * correction * divisor
         if self.count is None:
             self.count, self.mean, self.squared_deviations = count, mean, squares
             return
@@ -55,3 +57,12 @@ class Totals:
         between = gap * gap * ops.from_host(self.count * share, mean)
         self.squared_deviations = self.squared_deviations + squares + between
         self.count, self.mean = self.count + count, self.mean + gap * ops.from_host(share, mean)
+
+    def _sum_of_squares(self, centred: Tokens, mean: Array) -> Array:
+        """In float64 where the squares are out of float32's range, which is too slow to do always."""
+        squares = self._ops.sum_steps(centred.holding(centred.values * centred.values))
+        may_have_vanished = (squares < _TINY**2) & (abs(mean) < _TINY) & (mean != 0)
+        if not (may_have_vanished | (squares == np.inf)).any():
+            return squares
+        wide = self._ops.cast(centred.values, F64)
+        return self._ops.sum_steps(centred.holding(wide * wide))
