@@ -87,7 +87,8 @@ class AggregationPlan(Plan):
             result = result._replace(shape=(rows, len(widths), modes * widths[0]), axes=("batch", "scales", "units"))
         if not self.segments:
             return [result]
-        self.kept, self.has_file_id = [column.repeated(self.segments.rows) for column in self.kept], False
+        self.kept = [column.repeated(self.segments.rows) for column in self.kept]
+        self.has_file_id, self.row_numbers = False, "row"
         return [result, *(TensorSpec(name, I64, (rows,), ("batch",)) for name in ("row", "segment"))]
 
     def _step_outputs(self, name: str, width: int) -> list[TensorSpec]:

@@ -10,7 +10,7 @@ import numpy as np
 from fusecli.base import limits
 from fusecli.base.dtypes import U8
 from fusecli.base.errors import Choice, FusecliError, InputError, as_fusecli_error, os_errors_as
-from fusecli.base.slicing import boxes, extent
+from fusecli.base.slicing import boxes, extent, starts_of
 from fusecli.batch.chunks import Chunk, Result
 from fusecli.batch.parts import Form, Part, Spooled
 from fusecli.engine.job import Job, Outcome, Runner
@@ -21,7 +21,7 @@ from fusecli.files.recipes import Recipe, first_conflict
 from fusecli.files.results import SafetensorsResult
 from fusecli.files.scratch import ScratchFile
 from fusecli.files.stores import OpenFile, Store
-from fusecli.files.tensors import Tensor, row_major_strides
+from fusecli.files.tensors import Tensor, row_major_strides, tensor_of
 from fusecli.files.writer import Layout, TensorSpec, Writer
 
 SOURCES = "fusecli_sources"  # a tensor of JSON text, for more of them than a header holds
@@ -59,6 +59,7 @@ class Merge:
         self._recipes = SameRecipes(runner.selection.allow_mixed)
         self._first: Form | None = None
         self._rows, self._uneven = 0, False
+        self._row_counts: list[tuple[int, int]] = []  # of each job's input and result, where rows are numbered
         self._spools: dict[str, OpenFile] = {}
         self._parts: list[tuple[Store, Part]] = []
         self._sources: list[str] = []
@@ -112,6 +113,8 @@ class Merge:
                     texts.append(f'{source[:-1]},"rows":[{self._rows},{self._rows + rows}]{features}}}')
             self._rows += rows
         self._sources.append(",".join(texts))
+        if first.row_numbers:
+            self._row_counts += zip((outcome.rows[0] for outcome in outcomes), spooled.rows, strict=True)
         store = self._open(spooled.spool)
         self._parts += [(store, part) for part in spooled.parts]
         self._protected |= spooled.more_files
@@ -174,19 +177,20 @@ class Merge:
         self._outcomes[0] = self._outcomes[0]._replace(extra=merged)
 
     def _copy_parts(self, specs: Sequence[TensorSpec], writer: Writer) -> None:
+        assert self._first
+        input_rows, result_rows = np.array(self._row_counts, "i8").reshape(-1, 2).T
+        earlier_input_rows = np.repeat(starts_of(input_rows), result_rows)
         first_row = 0
         for store, (own_specs, address) in self._parts:
             addresses, by_name = Layout(own_specs).addresses, {spec.name: spec for spec in own_specs}
+            rows = own_specs[0].shape[0]
             for target in specs:
                 if own := by_name.get(target.name):
-                    _copy(
-                        Tensor(own.dtype, own.shape, store, address + addresses[own.name]),
-                        own.sections,
-                        target,
-                        first_row,
-                        writer,
-                    )
-            first_row += own_specs[0].shape[0]
+                    part = Tensor(own.dtype, own.shape, store, address + addresses[own.name])
+                    if own.name == self._first.row_numbers:
+                        part = tensor_of(part.values() + earlier_input_rows[first_row : first_row + rows])
+                    _copy(part, own.sections, target, first_row, writer)
+            first_row += rows
 
 
 def _merged_specs(all_specs: Sequence[Sequence[TensorSpec]]) -> list[TensorSpec]:

@@ -41,6 +41,7 @@ class Form(NamedTuple):
     features: str  # how they were read, in JSON
     record: Record
     computed: Sequence[str]
+    row_numbers: str | None
 
 
 class Spooled(NamedTuple):
@@ -217,4 +218,5 @@ def _form(plan: Plan) -> Form:
         compact_json(readings),
         plan.record,
         [s.name for s in plan.computed],
+        plan.row_numbers,
     )

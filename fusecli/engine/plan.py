@@ -62,6 +62,7 @@ class Plan:
     flops: float = 0
     reads_all_steps = True
     known: Mapping[str, np.ndarray] = {}  # computed tensors whose values are settled already
+    row_numbers: str | None = None  # a computed tensor that points at the input's rows, which a merge counts on
 
     def __init__(self, contents: Contents, output: OutputOptions) -> None:
         self.contents, self.features, self.output = contents, contents.features, output
