@@ -108,14 +108,7 @@ def _plan(
     for name, dtype, one in zip(names, dtypes, known, strict=True):
         if one.kind != "float":
             raise InputError(f"{name} is {dtype}, which can't be a feature", "Convert it to a floating-point type.")
-    is_packed = [may_be_packed and recipe.rank == 3 and len(shape) == 2 for shape in shapes]
-    recipe.check_scales(
-        names, [(0, RAGGED, s[1]) if packed else s for s, packed in zip(shapes, is_packed, strict=True)]
-    )
-    if len({len(shape) for shape, packed in zip(shapes, is_packed, strict=True) if not packed}) > 1:
-        raise InputError(f"the scales are {listed(map(shape_text, shapes))}", "Give (batch, time, units) for each.")
-    if not any(is_packed):
-        check_same_rows(names, shapes)
+    _check_shapes(names, shapes, recipe, may_be_packed)
     wide = F64 if F64 in known else F32
     result = known[0] if len(set(known)) == 1 and known[0].bits > 8 else wide
     # Norms and mixtures of 16-bit values would overflow, or be rounded again and again.
@@ -128,6 +121,16 @@ def _plan(
     from fusecli.backends.torch_ops import TorchOps, uncompiled
 
     return _Plan(recipe, names, TorchOps(), getattr(torch, result.common_name), widen_to, uncompiled)
+
+
+def _check_shapes(names: Sequence[str], shapes: Sequence[Sequence[int]], recipe: Recipe, may_be_packed: bool) -> None:
+    packs = may_be_packed and recipe.rank == 3
+    as_read = [(0, RAGGED, shape[1]) if packs and len(shape) == 2 else shape for shape in shapes]
+    if {len(shape) for shape in as_read} not in ({2}, {3}):
+        raise InputError(f"the scales are {listed(map(shape_text, shapes))}", "Give (batch, time, units) for each.")
+    recipe.check_scales(names, as_read)
+    if not any(RAGGED in shape for shape in as_read):
+        check_same_rows(names, shapes)
 
 
 def _aggregate(arrays: Sequence[Array], plan: _Plan, padding: Padding, segments: Any, zero_empty_rows: bool) -> Array:

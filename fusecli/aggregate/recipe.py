@@ -128,7 +128,7 @@ class Recipe:
                 self._check_scale(name, shape)
         if isinstance(self.combine, tuple) and len(self.combine) != len(names):
             raise InputError(
-                f"--combine has {len(self.combine)} weights for the {len(names)} scales {listed(names)}",
+                f"--combine has {len(self.combine)} weights for the {len(names)} scales ({listed(names)})",
                 "Give one weight for each scale.",
             )
         if self.combine != "concat" and len({min(shape[-1], self.truncate or shape[-1]) for shape in shapes}) > 1:
@@ -153,7 +153,8 @@ class Recipe:
             axes = "(batch, units)" if self.rank == 2 else "(batch, time, units)"
             hints = {
                 2: "If its rows are samples that are pooled already, use --mode none. "
-                "If they are the steps of one sample, give --layout TD and a pooling --mode such as average.",
+                "If they are the steps of one sample, give --layout TD and a pooling --mode such as average. "
+                "If they are all rows' steps, end to end, give --offsets or --lengths.",
                 3: "Pool it with --mode last or another mode.",
             }
             other = "Choose other tensors with --features; for CNN maps, give --layout channels-first."

@@ -19,16 +19,21 @@ class Choice(NamedTuple):
     certain: bool = False  # the file leaves little doubt, so `inspect` gives no alternative
 
 
+def hint_from(ways: Sequence[str], further_hint: str) -> str:
+    if not ways:
+        return further_hint
+    alternatives = ways[0] if len(ways) == 1 else f"{'; '.join(ways[:-1])}; or {ways[-1]}"
+    return f"Add {alternatives}. {further_hint}".strip()
+
+
 class FusecliError(Exception):
     exit_status = 1
 
     def __init__(self, cause: str, hint: str = "", file: str | None = None, choices: Sequence[Choice] = ()) -> None:
         super().__init__(cause)
         self.cause, self.file, self.choices = cause, file, choices
-        ways = [f"{shell_words(choice.flags)} if {choice.condition}" for choice in choices]
-        if len(ways) > 1:
-            ways[-1] = f"or {ways[-1]}"
-        self.hint = f"Add {'; '.join(ways)}. {hint}".strip() if ways else hint
+        self.further_hint = hint  # beyond the choices
+        self.hint = hint_from([f"{shell_words(choice.flags)} if {choice.condition}" for choice in choices], hint)
 
     @property
     def problem(self) -> str:

@@ -136,7 +136,8 @@ def real_steps_of(features: Sequence[Feature], rows: RowIndices) -> list[Steps]:
 def check_no_empty_axis(name: str, shape: Sequence[int]) -> None:
     if 0 in shape[1:]:
         what = "steps" if shape[-1] else "units"
-        raise InputError(f"{name} has no {what}: its shape is {shape_text(shape)}", "Leave it out with --features.")
+        hint = "Check the step that made it. Otherwise leave it out with --features."
+        raise InputError(f"{name} has no {what}: its shape is {shape_text(shape)}", hint)
 
 
 def check_same_rows(names: Sequence[str], shapes: Sequence[Sequence[int]]) -> None:
