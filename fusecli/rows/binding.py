@@ -80,7 +80,7 @@ def misfit_error(entry: Entry, kind: MaskKind, features: Sequence[Feature]) -> I
 
 
 def _ways_to_fit(entry: Entry, kind: MaskKind, feature: Feature) -> list[Choice]:
-    shape, name, stored = entry.tensor.shape, feature.entry.whole.name, feature.entry.whole.tensor.shape
+    shape, name, stored = entry.tensor.shape, feature.name_in_flags, feature.entry.whole.tensor.shape
     if kind != "lengths" and feature.has_steps and shape == feature.lengths_shape and not feature.is_one_sample:
         return [Choice(("--lengths", entry.name), "it counts each row's steps")]
     if kind == "lengths" and shape == feature.mask_shape:
@@ -90,7 +90,7 @@ def _ways_to_fit(entry: Entry, kind: MaskKind, feature: Feature) -> list[Choice]
         axes = axes_of(layout, stored) or ""
         wanted = lengths_on("B" if kind == "lengths" else "BT", axes, stored) or (1,)
         if axes and (squeezed(shape, wanted) or (1,)) == wanted:
-            choices.append(layout_choice(layout, None if feature.is_alone else name))
+            choices.append(layout_choice(layout, name))
     found = squeezed(shape, feature.mask_shape)
     if kind != "lengths" and feature.mask_axes.count("T") == 1 and len(found) == len(feature.mask_shape):
         axis = feature.mask_axes.index("T")

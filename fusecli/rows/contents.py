@@ -10,6 +10,7 @@ from fusecli.rows.catalog import Catalog, Entry
 from fusecli.rows.feature import Feature, check_no_empty_axis, check_same_rows
 from fusecli.rows.ids import ID, Aligner, Alignment
 from fusecli.rows.kept import Column, check_copies_agree, named_entries, per_row
+from fusecli.rows.mask_names import is_own_mask_name
 from fusecli.rows.masks import MaskAssigner
 from fusecli.rows.options import Selection
 from fusecli.rows.selection import Chooser, Needs
@@ -82,6 +83,10 @@ def read_contents(
         check_no_empty_axis(feature.name, feature.shape)
     alignment = Aligner(catalog, selection, features, chooser.row_tensors).align()
     _apply(alignment, features)
+    is_alone = len({feature.entry.whole for feature in features}) == 1
+    if not is_alone and not (needs.shared_time_axis and _are_masked_alike(features, catalog, selection)):
+        for feature in features:
+            feature.is_alone = False
 
     used = reserved | {feature.entry.whole for feature in features} | set(alignment.id_entries)
     used |= {entry for rows in chooser.row_tensors.values() for entry in rows}
@@ -101,17 +106,24 @@ def read_contents(
     return Contents(catalog, selection, features, alignment, named, used)
 
 
+def _are_masked_alike(features: Sequence[Feature], catalog: Catalog, selection: Selection) -> bool:
+    """As a model's layers are: they have one shape, and nothing singles one of them out."""
+    if len({(feature.entry.origin, feature.entry.whole.tensor.shape) for feature in features}) > 1:
+        return False
+    is_named = any(name for name, _ in (*selection.layouts, *selection.strides))
+    is_named |= any("=" in text for _, text in selection.masks)
+    return not is_named and not any(is_own_mask_name(entry.own_name) for entry in catalog.entries)
+
+
 def _apply(alignment: Alignment, features: Sequence[Feature]) -> None:
-    by_input: dict[int | None, list[Feature]] = {}
+    by_order: dict[int | None, list[Feature]] = {}
     for feature in features:
-        by_input.setdefault(feature.entry.origin if feature.entry.origin in alignment.orders else None, []).append(
-            feature
-        )
-    for family in by_input.values():
+        reordered_input = feature.entry.origin if feature.entry.origin in alignment.orders else None
+        by_order.setdefault(reordered_input, []).append(feature)
+    for family in by_order.values():
         check_same_rows([feature.name for feature in family], [feature.shape for feature in family])
-    is_alone = len({feature.entry.whole for feature in features}) == 1
     for feature in features:
-        feature.order, feature.is_alone = alignment.order_of(feature.entry.origin, feature.frames), is_alone
+        feature.order = alignment.order_of(feature.entry.origin, feature.frames)
         if feature.order is not None:
             feature.samples = alignment.rows
         elif alignment.orders and feature.samples != alignment.rows:

@@ -40,7 +40,7 @@ class Feature:
         self.is_one_sample = "B" not in axes and not packing
         self.masks: list[BoundMask] = []
         self.is_unpadded = False  # the user said so
-        self.is_alone = True  # no other tensor is a feature, so a flag needn't name it
+        self.is_alone = True  # any other features are just like it, so a flag needn't name it
         self.order: np.ndarray | None = None  # for each row of the job, the stored one
         self.read_with: tuple[RowReader, int] | None = None  # a wider reader that holds it, from that unit on
 
@@ -99,6 +99,10 @@ class Feature:
 
     def row_label(self, row: int) -> str:
         return "{} (time {})".format(*divmod(row, self.frames)) if self.frames else str(row)
+
+    @property
+    def name_in_flags(self) -> str | None:
+        return None if self.is_alone else self.entry.whole.name
 
     def no_padding_choice(self) -> Choice:
         if self.is_alone:

@@ -25,7 +25,12 @@ def words_of(name: str) -> tuple[str, ...]:
 
 
 def has_automatic_name(name: str) -> bool:
-    return name in AUTOMATIC or name.endswith(_AUTOMATIC_ENDS)
+    return name in AUTOMATIC or is_own_mask_name(name)
+
+
+def is_own_mask_name(name: str) -> bool:
+    """An automatic name with a feature's in front."""
+    return name.endswith(_AUTOMATIC_ENDS)
 
 
 def has_mask_word(entry: Entry) -> bool:

@@ -172,7 +172,7 @@ class MaskAssigner:
             return
         if not (mask := self._bind(feature, entry, kind)):
             raise misfit_error(entry, kind, [feature])
-        feature.masks.append(mask._replace(pad_value=pad_value))
+        feature.masks.append(mask._replace(pad_value=pad_value, is_for_all=feature.is_alone))
 
     def refuse_idle_strides(self) -> None:
         strided = [feature for feature in self._features if feature.masks or feature.packing]

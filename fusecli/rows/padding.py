@@ -85,6 +85,7 @@ class BoundMask(NamedTuple):
     pad_value: float = 0
     in_shares: bool = False
     order: np.ndarray | None = None  # for each row of the job, the stored one
+    is_for_all: bool = False  # so a flag needn't name its feature
 
     def read(self, rows: RowIndices, convert: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Something for every stored step of some of the job's rows, and each row's number of them."""
@@ -109,7 +110,7 @@ class BoundMask(NamedTuple):
                 f"row {rows[row]} has {samples[row]} entries in {self.name}, and {wanted[row]} steps in {owner}",
                 "Otherwise save the two with the same lengths.",
                 choices=[
-                    *stride_choices(owner, int(samples[row]), int(wanted[row])),
+                    *self._stride_choices(owner, samples[row], wanted[row]),
                     Choice(("--no-mask",), f"the padding was cut off {owner} already"),
                 ],
             )
@@ -149,9 +150,12 @@ class BoundMask(NamedTuple):
                 f"{self.name} gives row {rows[row]} the length {lengths[row]:.15g}, "
                 f"not a whole number from 0 to {most[row] * self.stride.every + self.stride.window - 1}",
                 "If the lengths count steps before striding, give their --mask-stride. Check --layout too.",
-                choices=stride_choices(owner, int(lengths.max()), int(most[row])) if is_whole.all() else (),
+                choices=self._stride_choices(owner, lengths.max(), most[row]) if is_whole.all() else (),
             )
         return counts
+
+    def _stride_choices(self, owner: str, samples: float, steps: float) -> list[Choice]:
+        return stride_choices(None if self.is_for_all else owner, int(samples), int(steps))
 
 
 def in_order(rows: RowIndices, order: np.ndarray | None) -> RowIndices:
