@@ -4,6 +4,7 @@ A command is tried by planning it and looking at its first rows. Where that stop
 in turn, so the advice is never at odds with a run or with its hints.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from fusecli.aggregate.recipe import Recipe
 from fusecli.base.errors import Choice, FusecliError
 from fusecli.cli.aggregate import aggregation_of
 from fusecli.cli.reading_options import selection_of
-from fusecli.engine.plan import OutputOptions, Plan
+from fusecli.engine.plan import Operation, OutputOptions, Plan
 from fusecli.files.source import Source
 from fusecli.fusion.model import Checkpoint, Design
 from fusecli.fusion.plan import Fusion
@@ -23,9 +24,11 @@ from fusecli.fusion.shapes import check_shapes
 from fusecli.rows.catalog import Catalog
 from fusecli.rows.feature import Feature, real_steps_of
 from fusecli.rows.layouts import layout_choice
-from fusecli.rows.zero_padding import refuse_zero_ends
+from fusecli.rows.mask_flags import NO_PADDING
+from fusecli.rows.zero_padding import refuse_nan_ends, refuse_zero_ends
 
-_MOST_TRIALS, _MOST_SUGGESTIONS, _ROWS_SEEN, _ELEMENTS_SEEN = 200, 6, 1024, 1 << 24
+_MOST_TRIALS, _MOST_SUGGESTIONS = 200, 6
+_FEATURES_SEEN, _ROWS_SEEN, _ELEMENTS_SEEN = 8, 1024, 1 << 24
 _SWITCHES = ("--no-mask", "--row-per-tensor")
 _ONE_VALUE = ("mode", "combine", "layers", "empty_rows")
 
@@ -41,10 +44,16 @@ class Suggestion(NamedTuple):
         return Suggestion(self.command, (*flags, *choice.flags), (*self.conditions, choice.condition))
 
     @property
-    def doubts(self) -> tuple[bool, bool, int]:
-        """Among readings that work, those that use the file's mask and assume least are right."""
-        is_unmasked = not any(feature.masks or feature.packing for feature in self.features)
-        return is_unmasked, "--empty-rows" in self.flags, self.flags.count("--mask-stride")
+    def doubts(self) -> tuple[int, bool, int]:
+        """Among readings that work, those that use the file's masks and assume least are right."""
+        is_masked = [bool(feature.masks or feature.packing) for feature in self.features]
+        declared_unpadded = sum(flag.endswith(f"={NO_PADDING}") for flag in self.flags)
+        ignored = declared_unpadded if any(is_masked) else sys.maxsize
+        return ignored, "--empty-rows" in self.flags, self.flags.count("--mask-stride")
+
+    @property
+    def condition(self) -> str:
+        return " and ".join(dict.fromkeys(self.conditions))
 
 
 class Advice(NamedTuple):
@@ -64,27 +73,42 @@ class Adviser:
         self._obstacle: FusecliError | None = None
 
     def advise(self) -> Advice:
-        starts = [Suggestion("aggregate", ("--mode", mode)) for mode in ("average", "none")]
-        for start in [Suggestion("fuse", ()), *starts] if self._beside else starts:
+        for start in self._starts():
             if found := list(self._explore(start)):
                 least = min(suggestion.doubts for suggestion in found)
-                found = [suggestion for suggestion in found if suggestion.doubts == least][:_MOST_SUGGESTIONS]
-                found = found if len(found) > 1 or start.command == "fuse" else self._with_alternatives(found[0])
-                features = found[0].features
-                names, shapes = [feature.name for feature in features], [feature.shape for feature in features]
-                return Advice(
-                    _fitting_modes(names, shapes), names if _passes(check_shapes, names, shapes) else [], found, None
-                )
+                best = [suggestion for suggestion in found if suggestion.doubts == least][:_MOST_SUGGESTIONS]
+                if len(best) == 1 and start.command == "aggregate":
+                    best = self._with_alternatives(best[0])
+                names, shapes = [f.name for f in best[0].features], [f.shape for f in best[0].features]
+                fusion = names if _passes(check_shapes, names, shapes) else []
+                return Advice(_fitting_modes(names, shapes), fusion, best, None)
         return Advice([], [], [], self._obstacle)
+
+    def _starts(self) -> Iterator[Suggestion]:
+        if self._beside:
+            yield Suggestion("fuse", ())
+        average = Suggestion("aggregate", ("--mode", "average"))
+        if layout := self._layout_with_time_last():
+            yield average.taking(layout_choice(layout))
+        yield average
+        yield Suggestion("aggregate", ("--mode", "none"))
+
+    def _layout_with_time_last(self) -> str | None:
+        """A folder's files agree in width, so a last axis that varies is time."""
+        floats = {name: tensor for name, tensor in self._source.tensors.items() if tensor.dtype.kind == "float"}
+        varying = {name: axes for name, axes in (self._varying_axes or {}).items() if axes and name in floats}
+        ranks = {len(floats[name].shape) for name in varying}
+        if len(ranks) != 1 or not all(max(ranks) - 1 in axes for axes in varying.values()):
+            return None
+        return {2: "DT", 3: "channels-first"}.get(max(ranks))
 
     def _explore(self, suggestion: Suggestion) -> Iterator[Suggestion]:
         self._trials += 1
         try:
             yield suggestion._replace(features=self._try(suggestion).features)
         except FusecliError as error:
-            self._obstacle = (
-                self._obstacle if self._obstacle and self._obstacle.choices == error.choices == () else error
-            )
+            if not self._obstacle or self._obstacle.choices or error.choices:  # else the first dead end stands
+                self._obstacle = error
             for choice in sorted(error.choices, key=lambda choice: not choice.certain):
                 if self._trials < _MOST_TRIALS and not _contains(suggestion.flags, choice.flags):
                     found = list(self._explore(suggestion.taking(choice)))
@@ -95,58 +119,58 @@ class Adviser:
     def _try(self, suggestion: Suggestion) -> Plan:
         options = _as_options(suggestion.flags)
         recipe = {name: options.pop(name) for name in ("mode", "combine") if name in options}
-        operation = (
-            Fusion(self._beside, Design())
-            if self._beside and suggestion.command == "fuse"
-            else aggregation_of(**recipe)
-        )
+        operation: Operation = aggregation_of(**recipe)
+        if self._beside and suggestion.command == "fuse":
+            operation = Fusion(self._beside, Design())
         plan = operation.plan(Catalog([self._source]), selection_of(**options), OutputOptions())
-        features, most_elements = plan.features, max(feature.row_elements for feature in plan.features)
-        are_read = any(mask.kind == "pad-value" or f.reader.steps is None for f in features for mask in f.masks)
-        rows = range(
-            min(features[0].rows, _ROWS_SEEN, max(1, _ELEMENTS_SEEN * (1 if are_read else 64) // most_elements))
-        )
-        each = real_steps_of(features, rows)
+        features, rows = plan.features, _rows_to_look_at(plan.features)
+        each = real_steps_of(features, range(rows))
         if suggestion.command == "aggregate" and not plan.contents.selection.zero_empty_rows:
             refuse_empty_rows([feature.name for feature in features], each, Recipe(), int)
-        for feature in features[:: max(1, len(features) // 8)]:
-            refuse_zero_ends(feature, np.arange(min(len(rows), max(1, _ELEMENTS_SEEN // feature.row_elements))))
+        for feature in features[:: max(1, len(features) // _FEATURES_SEEN)]:
+            first_rows = np.arange(min(rows, max(1, _ELEMENTS_SEEN // feature.row_elements)))
+            refuse_zero_ends(feature, first_rows)
+            refuse_nan_ends(feature, first_rows)
         return plan
 
     def _with_alternatives(self, plain: Suggestion) -> list[Suggestion]:
         """Readings that no error offers, since the default one runs."""
-        choices = list(self._other_readings(plain))
-        others = [found for choice in choices for found in self._explore(plain.taking(choice))]
+        others = [found for choice in self._other_readings(plain) for found in self._explore(plain.taking(choice))]
         if not others:
             return [plain]
-        if choices[0].certain:
-            return others[:1]
-        feature = plain.features[0]
-        usual = layout_choice("TD" if feature.is_one_sample else "batch-first").condition.replace("...", "width")
-        usual = usual if len(plain.features) == 1 else "they are scales of one sample"
+        feature, are_several = plain.features[0], len(plain.features) > 1
+        if are_several:
+            usual = "they are scales of one sample"
+        else:
+            usual = layout_choice("TD" if feature.is_one_sample else "batch-first").condition.replace("...", "width")
         plain = plain._replace(conditions=(*plain.conditions, usual))
-        varies_second = self._varying_axes and self._varying_axes.get(feature.name) == {1}
-        return [*others, plain] if varies_second or len(plain.features) > 1 else [plain, *others]
+        return [*others, plain] if are_several or self._varying(feature) == {1} else [plain, *others]
+
+    def _varying(self, feature: Feature) -> set[int]:
+        return (self._varying_axes or {}).get(feature.name, set())
 
     def _other_readings(self, plain: Suggestion) -> Iterator[Choice]:
         feature, features = plain.features[0], plain.features
-        if any(
-            f.masks or f.packing or f.layout or f.reader.steps is None for f in features
-        ) or self._source.metadata.get("fusecli"):
+        is_settled = any(f.masks or f.packing or f.layout or f.reader.steps is None for f in features)
+        if is_settled or self._source.metadata.get("fusecli"):
             return
-        varying = (self._varying_axes or {}).get(feature.name, set())
         if len(features) > 2 and feature.samples == 1 and len({f.width for f in features}) == 1:
             yield Choice(("--row-per-tensor",), "each tensor is a sample")
         elif len(features) > 1:
             return
-        elif feature.axes == "TD" and varying == {1}:
-            yield layout_choice("DT", certain=True)
         elif feature.axes == "TD" and self._varying_axes is None:
             yield Choice(("--mode", "none"), "its rows are samples that are pooled already")
-        elif feature.axes == "BTD" and varying == {2}:
-            yield layout_choice("channels-first", certain=True)
         elif feature.axes == "BTD" and feature.samples > 1 and self._source.format not in ("parquet", "arrow"):
-            yield from (layout_choice(layout) for layout, axis in (("LTD", 1), ("TLD", 0)) if varying <= {axis})
+            yield from (
+                layout_choice(layout) for layout in ("LTD", "TLD") if self._varying(feature) <= {layout.index("T")}
+            )
+
+
+def _rows_to_look_at(features: Sequence[Feature]) -> int:
+    """More of them where their real steps can be found without reading the features."""
+    are_read = any(mask.kind == "pad-value" or f.reader.steps is None for f in features for mask in f.masks)
+    elements = _ELEMENTS_SEEN if are_read else 64 * _ELEMENTS_SEEN
+    return min(features[0].rows, _ROWS_SEEN, max(1, elements // max(feature.row_elements for feature in features)))
 
 
 def _contains(flags: Sequence[str], more: Sequence[str]) -> bool:

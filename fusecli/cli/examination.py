@@ -58,7 +58,7 @@ def examine(path: str, stats: bool, threads: int) -> Facts:
         "fusion": advice.fusion,
         "obstacle": advice.obstacle and str(advice.obstacle),
         "commands": commands,
-        "conditions": [" and ".join(one.conditions) for one in advice.suggestions],
+        "conditions": [one.condition for one in advice.suggestions],
     }
 
 

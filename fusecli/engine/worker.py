@@ -12,6 +12,7 @@ from fusecli.files.writer import TensorSpec, Writer
 from fusecli.rows.blocks import Loader, spans_of
 from fusecli.rows.feature import Feature
 from fusecli.rows.steps import Steps
+from fusecli.rows.zero_padding import nan_padding_choice
 
 # The smallest magnitudes that round to infinity, the short types being reached by way of float32.
 _OVERFLOWS_AT = {F16: 65520 - 2**-9, BF16: (2 - 2**-8 - 2**-24) * 2.0**127, F32: (2 - 2**-24) * 2.0**127, F64: math.inf}
@@ -54,8 +55,9 @@ class Worker(Loader):
             if found := self._first_nonfinite(feature, steps):
                 raise InputError(
                     f"{feature.name} holds {found} in row {row}, which reaches the result",
-                    "If that is padding, give its mask (--mask, --lengths) or its --pad-value; "
+                    "If a tensor marks it as padding, name that with --mask or --lengths; "
                     "--allow-nonfinite writes the result as it is.",
+                    choices=[nan_padding_choice(feature)] if found == "NaN" and feature.has_steps else (),
                 )
         raise InputError(
             f"the arithmetic overflows {self.arithmetic.common_name} in row {row} of {' and '.join(names[:3])}",

@@ -69,13 +69,27 @@ def _holds_values(feature: Feature, steps: Steps) -> np.ndarray:
     return found
 
 
+def refuse_nan_ends(feature: Feature, stored_rows: np.ndarray) -> None:
+    """A run needn't look, since it stops anyway where NaN reaches its result."""
+    if feature.masks or feature.is_unpadded or feature.packing or not feature.has_steps:
+        return
+    whole = feature.reader.all_steps(stored_rows)
+    for outermost in (whole.between(0, 1), whole.between(whole.counts - 1, whole.counts)):
+        if np.isnan(decode(feature.reader.read(outermost), feature.reader.dtype)).all(-1).any():
+            raise InputError(f"a row of {feature.name} begins or ends with NaN", choices=[nan_padding_choice(feature)])
+
+
+def nan_padding_choice(feature: Feature) -> Choice:
+    return Choice(_pad_value_flags(feature, "nan"), "steps of NaN are padding")
+
+
+def _pad_value_flags(feature: Feature, value: str) -> tuple[str, str]:
+    return "--pad-value", value if feature.is_alone else f"{feature.name_in_flags}={value}"
+
+
 def _zeros_error(feature: Feature, row: int, end: str) -> InputError:
-    name = feature.entry.whole.name
     return InputError(
         f"row {feature.row_label(row)} of {feature.name} {end} with a step of zeros, and no mask says what is padding",
         "If a tensor marks the padding, name it with --mask or --lengths.",
-        choices=[
-            Choice(("--pad-value", "0" if feature.is_alone else f"{name}=0"), "steps of zeros are padding"),
-            feature.no_padding_choice(),
-        ],
+        choices=[Choice(_pad_value_flags(feature, "0"), "steps of zeros are padding"), feature.no_padding_choice()],
     )
