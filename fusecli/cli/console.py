@@ -81,7 +81,14 @@ class Printer:
 
 
 def show_error(error: FusecliError) -> None:
-    to = Printer(stderr=True)
-    to.line(("error: ", "bold red"), (error.problem, ""), wrap=True)
-    if error.hint:
-        to.line((" hint: ", "cyan"), (error.hint, ""), wrap=True)
+    show_problem(error.problem)
+    show_hint(error.hint)
+
+
+def show_problem(problem: str) -> None:
+    Printer(stderr=True).line(("error: ", "bold red"), (problem, ""), wrap=True)
+
+
+def show_hint(hint: str) -> None:
+    if hint:
+        Printer(stderr=True).line((" hint: ", "cyan"), (hint, ""), wrap=True)

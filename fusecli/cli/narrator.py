@@ -3,12 +3,13 @@
 import sys
 import time
 from collections import Counter
+from itertools import groupby
 
 from fusecli.base.errors import FusecliError
 from fusecli.base.signals import in_any_case
 from fusecli.base.text import counted
 from fusecli.batch.run import Run
-from fusecli.cli.console import Printer, print_json, show_error
+from fusecli.cli.console import Printer, print_json, show_hint, show_problem
 from fusecli.cli.options import Reporting
 from fusecli.cli.progress import Bar
 from fusecli.cli.report import show_summary, speed_text
@@ -17,6 +18,7 @@ from fusecli.engine.summary import Line
 from fusecli.rows.ids import row_notes
 
 _VERBS = {"ok": "wrote", "planned": "would write", "skipped": "up to date:"}
+_MOST_ERRORS = 20
 
 
 class Narrator:
@@ -38,8 +40,7 @@ class Narrator:
         to = Printer(self._path == "-") if self._reporting.for_people else None
         if to and self._example:
             self._show_example(to, *self._example)
-        for error in self._errors:
-            show_error(error)
+        self._show_errors()
         if to and self._is_batch:
             self._show_tally(to)
         elif to and self._example:
@@ -76,6 +77,15 @@ class Narrator:
             if self._path == "-" or sys.stdout.isatty():
                 self._bar.clear()
             print_json(_as_json(job, outcome, not self._is_batch), self._path == "-")
+
+    def _show_errors(self) -> None:
+        shown = self._errors[:_MOST_ERRORS] if self._reporting.for_people else self._errors
+        for hint, alike in groupby(shown, lambda error: error.hint):
+            for error in alike:
+                show_problem(error.problem)
+            show_hint(hint)
+        if more := len(self._errors) - len(shown):
+            Printer(stderr=True).line((f"... and {more:,} more, which --json and --quiet list", "dim"))
 
     def _show_example(self, to: Printer, job: Job, outcome: Outcome) -> None:
         summary = outcome.extra if self._merging else outcome.summary

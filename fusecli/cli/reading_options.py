@@ -139,7 +139,7 @@ def _reading(
     paths: Annotated[
         Texts,
         typer.Argument(
-            metavar="INPUT...",
+            metavar="INPUT",
             help="Files (safetensors, .npy, .npz, .pt, .pkl, HDF5, Parquet, Arrow), folders, or - for standard input.",
             show_default=False,
         ),
