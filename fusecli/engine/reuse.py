@@ -10,9 +10,11 @@ from functools import partial
 import numpy as np
 
 from fusecli.engine.plan import Plan
+from fusecli.files.provenance import METADATA_KEY
 from fusecli.files.source import Source
 from fusecli.files.stores import Store
 from fusecli.files.tensors import RaggedTensor, Tensor, TextTensor
+from fusecli.rows.ambiguities import lengths_beside
 from fusecli.rows.catalog import Catalog
 
 _PLANS_KEPT = 1024
@@ -60,15 +62,9 @@ class PlanCache:
         tensors = source.tensors
         if len(tensors) > _MOST_TENSORS or any(isinstance(tensor, RaggedTensor) for tensor in tensors.values()):
             return make_plan(Catalog([source]))
-        stem = source.stem if any_stem else None
-        described = [
-            (name != stem and name, t.dtype.name, t.shape, t.strides, t.big_endian) for name, t in tensors.items()
-        ]
-        # A result's record differs from file to file only in its end, which no plan looks at.
-        metadata = [text.partition(',"sources":')[0] for text in source.metadata.values()]
-        key = (source.format, len(source.unnamed), *described, *metadata)
+        key = _outline(source, any_stem)
         self.release()
-        if known := self._plans.get(key):
+        if (known := self._plans.get(key)) and (known[0].contents.selection.layouts or not lengths_beside(source)):
             plan, self._filled = known
             for slot, tensor in zip(self._filled, tensors.values(), strict=True):
                 slot.tensor = tensor
@@ -77,11 +73,7 @@ class PlanCache:
         slots = [_Slot(tensor) for tensor in tensors.values()]
         source.tensors = {name: slot.as_tensor() for name, slot in zip(tensors, slots, strict=True)}
         plan = make_plan(Catalog([source]))
-        has_own_text = any(
-            column.dtype.kind == "text" for column in plan.kept[plan.has_file_id and plan.output.merging :]
-        )
-        looked_at_values = any(slot.is_used for slot in slots) or plan.contents.catalog.side_sources
-        if not looked_at_values and not has_own_text and not plan.contents.selection.row_per_tensor:
+        if not any(slot.is_used for slot in slots) and not _holds_values_of_its_file(plan):
             if len(self._plans) >= _PLANS_KEPT:
                 del self._plans[next(iter(self._plans))]
             self._plans[key], self._filled = (plan, slots), slots
@@ -92,3 +84,21 @@ class PlanCache:
         for slot in self._filled:
             slot.tensor = _EMPTY
         self._filled = []
+
+
+def _outline(source: Source, any_stem: bool) -> object:
+    """All that planning sees of a file without reading its values."""
+    stem = source.stem if any_stem else None
+    tensors = [
+        (None if name == stem else name, tensor.dtype.name, tensor.shape, tensor.strides, tensor.big_endian)
+        for name, tensor in source.tensors.items()
+    ]
+    # A result's record differs from file to file only in its end, which no plan looks at.
+    record = source.metadata.get(METADATA_KEY, "").partition(',"sources":')[0]
+    return (source.format, frozenset(source.unnamed), frozenset(source.in_nested_lists), record, *tensors)
+
+
+def _holds_values_of_its_file(plan: Plan) -> bool:
+    kept = plan.kept[1:] if plan.has_file_id and plan.output.merging else plan.kept  # a merge writes that id itself
+    has_text = any(column.dtype.kind == "text" for column in kept)
+    return has_text or bool(plan.contents.catalog.side_sources) or plan.contents.selection.row_per_tensor

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fusecli.base.errors import Choice, InputError
 from fusecli.base.text import listed, shape_text
+from fusecli.files.source import Source
 from fusecli.rows.catalog import Catalog, Entry
 from fusecli.rows.feature import Feature
 from fusecli.rows.layouts import layout_choice
@@ -15,7 +16,7 @@ from fusecli.rows.packing import cuts_into_longer_rows
 
 MODEL_OUTPUTS = ("last_hidden_state", "pooler_output", "logits")
 _ROW_LABELS = {"label", "labels", "id", "ids", "y", "target", "targets"}
-_LISTS_OF_LENGTHS = (".len", ".lengths")  # beside the .npy files of fairseq
+_LISTS_OF_LENGTHS = (".len", ".lengths")
 _TABLES = ("parquet", "arrow")
 _MOST_CHOICES = 6
 _NOT_POOLED = Choice(("--mode", "none"), "its rows are samples that are pooled already")
@@ -123,10 +124,18 @@ def refuse_possible_batch(entry: Entry, catalog: Catalog, selection: Selection) 
     if labels or source.format in _TABLES:
         sign = f"{labels[0]} has an entry for each of its rows" if labels else "those are the rows of a table"
         raise InputError(f"{described}, and {sign}", choices=[_NOT_POOLED, layout_choice("TD")])
-    if source.format == "npy" and not selection.masks:
-        for path in filter(os.path.isfile, (os.path.splitext(source.path)[0] + end for end in _LISTS_OF_LENGTHS)):
-            packed = Choice(("--lengths", path), "it holds all rows' steps, end to end", certain=True)
-            raise InputError(f"{described}, and {path} lies beside it", choices=[packed, layout_choice("TD")])
+    if not selection.masks and (path := lengths_beside(source)):
+        packed = Choice(("--lengths", path), "it holds all rows' steps, end to end", certain=True)
+        raise InputError(f"{described}, and {path} lies beside it", choices=[packed, layout_choice("TD")])
+
+
+def lengths_beside(source: Source) -> str | None:
+    """The path of the list that fairseq writes beside a packed .npy file."""
+    if source.format == "npy":
+        for end in _LISTS_OF_LENGTHS:
+            if os.access(path := source.path.removesuffix(".npy") + end, os.F_OK):
+                return path
+    return None
 
 
 def several_matrices_error(entries: Sequence[Entry]) -> InputError:
