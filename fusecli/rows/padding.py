@@ -90,10 +90,12 @@ class BoundMask(NamedTuple):
     def read(self, rows: RowIndices, convert: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Something for every stored step of some of the job's rows, and each row's number of them."""
         steps = self.reader.all_steps(in_order(rows, self.order))
+        if not steps.total:
+            return convert(np.ones((0, 1))), steps.each_count
         span = steps.longest if steps.rows > 1 else MASK_TILE // self.reader.width
         stored = (self.reader.read(steps.between(some.start, some.stop)) for some in cut(steps.longest, span))
         parts = [convert(decode(bits, self.reader.dtype).reshape(-1, self.reader.width)) for bits in stored]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts or [convert(np.ones((0, 1)))]), steps.each_count
+        return parts[0] if len(parts) == 1 else np.concatenate(parts), steps.each_count
 
     def real(self, rows: RowIndices, stored: Steps, owner: str) -> np.ndarray:
         """Whether each of `stored`, which are all the stored steps of the feature `owner`, is real."""
