@@ -108,13 +108,13 @@ class BoundMask(NamedTuple):
         wanted, present = stored.each_count, as_array(stored.stored_rows) != ABSENT
         if (wrong := (self.stride.steps(samples) != wanted) & present).any():
             row = int(wrong.argmax())
+            choices = self._stride_choices(owner, samples[row], wanted[row])
+            if samples[row] > wanted[row]:
+                choices.append(Choice(("--no-mask",), f"the padding was cut off {owner} already"))
             raise InputError(
                 f"row {rows[row]} has {samples[row]} entries in {self.name}, and {wanted[row]} steps in {owner}",
-                "Otherwise save the two with the same lengths.",
-                choices=[
-                    *self._stride_choices(owner, samples[row], wanted[row]),
-                    Choice(("--no-mask",), f"the padding was cut off {owner} already"),
-                ],
+                f"{'Otherwise save' if choices else 'Save'} the two with the same lengths.",
+                choices=choices,
             )
         if self.stride == NO_STRIDE and len(values) == stored.total:
             return values

@@ -78,8 +78,12 @@ class _Suspects:
         if not has_mask_word(entry) or (not entry.tensor.shape and entry.tensor.dtype.kind != "object"):
             return
         fitting = self._shapes.fitting(entry) or [f for f in self._unmasked if _is_longer_mask(entry, f)]
-        if fitting := self._owners(entry, fitting):
-            raise self._error(entry, fitting[0], polarity_choices(entry, self._prefix(entry), _likely_kind(entry)))
+        if not (fitting := self._owners(entry, fitting)):
+            return
+        feature = fitting[0]
+        if len(outline(entry.tensor.shape)) > max(2, len(feature.mask_shape)):  # no flag could use it
+            raise self._error(entry, feature, [], f"Otherwise save a mask of {shape_text(feature.mask_shape)} instead.")
+        raise self._error(entry, feature, polarity_choices(entry, self._prefix(entry), _likely_kind(entry)))
 
     def check_lengths(self, entry: Entry) -> None:
         is_unnamed = entry.own_name in self._catalog.sources[entry.origin].unnamed
@@ -125,7 +129,7 @@ class _Suspects:
             return False
         return step_reader(feature, entry.tensor) is not None
 
-    def _error(self, entry: Entry, feature: Feature, choices: list[Choice]) -> InputError:
+    def _error(self, entry: Entry, feature: Feature, choices: list[Choice], hint: str = "") -> InputError:
         is_any_masked = len(self._chosen) > len({one.entry.whole for one in self._unmasked})
         none = feature.no_padding_choice() if is_any_masked else Choice(("--no-mask",), "there is no padding")
         if feature.masks:
@@ -135,6 +139,7 @@ class _Suspects:
         return InputError(
             f"{entry.name} {shape_text(entry.tensor.shape)} may mark padding in {feature.name}, "
             "and its meaning is unknown",
+            hint,
             choices=[none, *choices] if feature.masks else [*choices, none],
         )
 
