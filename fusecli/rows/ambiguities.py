@@ -149,8 +149,9 @@ def several_matrices_error(entries: Sequence[Entry]) -> InputError:
     elif len(widths) == 1:
         choices = [rows, layers, _NOT_POOLED]
     else:
-        transposed = Choice(("--row-per-tensor", "--layout", "DT"), "each is a sample of (width, time)")
-        choices = [_NOT_POOLED, layers, transposed]
+        choices = [_NOT_POOLED, layers]
+        if len(widths) > 2:
+            choices.append(Choice(("--row-per-tensor", "--layout", "DT"), "each is a sample of (width, time)"))
     described = listed((f"{entry.name} {shape_text(entry.tensor.shape)}" for entry in entries), _MOST_CHOICES)
     hint = "--features chooses among them"
     if not any("--row-per-tensor" in choice.flags for choice in choices):
