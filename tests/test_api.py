@@ -135,14 +135,17 @@ def test_every_way_to_state_padding_agrees(kind, padding):
     assert_close(host(result), reference.aggregate(scales, "average,last", [REAL, REAL[:, ::2]]))
 
 
+def on_each_device(*values):
+    return [("cpu", *values), pytest.param("cuda", *values, marks=pytest.mark.cuda)]
+
+
 def narrow(kind, values, dtype):
-    if kind == "numpy" and dtype == "bfloat16":
-        pytest.skip("NumPy has no bfloat16")
     return values.astype(dtype) if kind == "numpy" else torch.tensor(values, device=kind).to(getattr(torch, dtype))
 
 
-@on_kinds
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("numpy", "float16"), *on_each_device("float16"), *on_each_device("bfloat16")]
+)
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(
     ("mode", "normalize"), [("average", False), ("weighted-mean", False), ("max,last", False), ("flatten", True)]
@@ -170,10 +173,15 @@ def test_a_sum_that_overflows_float16_is_an_error(kind):
         aggregate_multiscale([narrow(kind, np.full((1, 100, 2), 1000.0), "float16")], "sum")
 
 
-@on_kinds
 @pytest.mark.parametrize(
-    ("dtypes", "tolerance"),
-    [(("float16", "float32"), 1e-6), (("bfloat16", "float32"), 1e-6), (("float32", "float64"), 1e-12)],
+    ("kind", "dtypes", "tolerance"),
+    [
+        ("numpy", ("float16", "float32"), 1e-6),
+        ("numpy", ("float32", "float64"), 1e-12),
+        *on_each_device(("float16", "float32"), 1e-6),
+        *on_each_device(("bfloat16", "float32"), 1e-6),
+        *on_each_device(("float32", "float64"), 1e-12),
+    ],
 )
 def test_mixed_types_are_as_accurate_as_the_widest(kind, dtypes, tolerance):
     scales = [narrow(kind, *pair) for pair in zip(scales_for(), dtypes, strict=True)]

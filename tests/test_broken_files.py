@@ -18,7 +18,7 @@ import torch
 from conftest import call
 from hypothesis import example, given
 from hypothesis import strategies as st
-from reference import random_tensors, random_weights, save
+from reference import assert_close, load, random_tensors, random_weights, save
 
 from fusecli.base import limits
 
@@ -142,13 +142,18 @@ def zipped_with_notes(stream):
     ("name", "write"),
     [
         pytest.param("x.pt", lambda to: torch.save(torch.tensor(X), to, pickle_protocol=5), id="pickle-protocol"),
-        pytest.param("x.npz", np.savez, id="no-arrays"),
         pytest.param("x.npz", zipped_with_notes, id="other-member"),
     ],
 )
-def test_a_whole_file_is_not_called_truncated(name, write):
+def test_an_unusual_but_whole_file_is_read(name, write):
     Path(name).write_bytes(saved(write))
-    assert "truncated" not in call("aggregate", name, status=None).err
+    call("aggregate", name, "-o", "out")
+    assert_close(load("out")["aggregated"], X[:, -1])
+
+
+def test_an_archive_without_arrays_is_not_called_truncated():
+    np.savez("x.npz")
+    assert "empty zip archive" in refusal("x.npz")
 
 
 def test_a_header_over_the_limit():

@@ -170,19 +170,27 @@ def test_arrays_and_lists_in_a_torch_file_are_masks(padding):
     [
         pytest.param({"lengths": [row.sum() for row in MASK]}, id="numpy-scalars"),
         pytest.param({"lengths": [row.sum() for row in torch.tensor(MASK)]}, id="torch-scalars"),
-        pytest.param({"attention_mask": list(torch.tensor(MASK))}, id="tensor-rows"),
         pytest.param({"attention_mask": list(map(tuple, MASK.tolist()))}, id="tuple-rows"),
-        pytest.param({"attention_mask": [[1] * count for count in MASK.sum(1)]}, id="ragged-rows"),
-        pytest.param({"inputs": collections.UserDict(attention_mask=torch.tensor(MASK))}, id="tokenizer-output"),
     ],
 )
-def test_padding_saved_in_pieces_is_used_or_stops_the_run(padding):
+def test_padding_saved_as_plain_numbers_is_used(padding):
     torch.save({"a": A, **padding}, "x.pt")
-    ran = call("aggregate", "x.pt", "--mode", "average", "-o", "out.safetensors", status=None)
-    if ran.status:
-        assert "--no-mask" in ran.err
-    else:
-        assert_close(load("out.safetensors")["aggregated"], MASKED_MEANS)
+    call("aggregate", "x.pt", "--mode", "average", "-o", "out.safetensors")
+    assert_close(load("out.safetensors")["aggregated"], MASKED_MEANS)
+
+
+@pytest.mark.parametrize(
+    ("padding", "remedy"),
+    [
+        ({"attention_mask": list(torch.tensor(MASK))}, "Save it as one tensor"),
+        ({"attention_mask": [[1] * count for count in MASK.sum(1)]}, "Save the two with the same lengths"),
+        ({"inputs": collections.UserDict(attention_mask=torch.tensor(MASK))}, "Add --mask inputs.attention_mask"),
+    ],
+    ids=["tensor-rows", "ragged-rows", "tokenizer-output"],
+)
+def test_padding_saved_in_other_pieces_stops_the_run(padding, remedy):
+    torch.save({"a": A, **padding}, "x.pt")
+    assert f"hint: {remedy}" in call("aggregate", "x.pt", "--mode", "average", status=1).err
 
 
 @pytest.mark.parametrize(

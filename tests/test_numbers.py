@@ -129,10 +129,13 @@ def test_overflow_starts_where_rounding_gives_infinity(name, stored, limit, back
         for allow in ([], ["--allow-nonfinite"]):
             error = error_of("aggregate", {"x": values}, *flags, *allow)
             assert f"overflows {name}" in error and "row 1" in error and "--dtype" in error
-        ran = run_on("aggregate", {"x": np.nextafter(values, 0)}, *flags, status=None)
-        # Rounding twice may carry a float64 over the limit. Then it is an error too, and never a silent infinity.
-        if stored == "f4" or ran.status == 0:
-            assert reference.load("out.safetensors")["aggregated"][1, 0] == sign * torch.finfo(getattr(torch, name)).max
+        below = np.nextafter(values, 0)
+        if stored == "f8" and name != "float32":
+            # Rounding by way of float32 carries it over the limit. That is an error too, and never a silent infinity.
+            assert f"overflows {name}" in error_of("aggregate", {"x": below}, *flags)
+            below = np.nextafter(values.astype("f4"), 0).astype("f8")
+        result = output_of("aggregate", {"x": below}, *flags)["aggregated"]
+        assert result[1, 0] == sign * torch.finfo(getattr(torch, name)).max
 
 
 @pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (np.inf, "infinity")])

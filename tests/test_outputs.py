@@ -98,8 +98,8 @@ def test_an_input_is_never_overwritten(link):
 def test_an_input_redirected_to_standard_input_is_never_overwritten():
     before = snapshot()
     with open("in.safetensors", "rb") as file:
-        spawn("aggregate", "-", "-o", "in.safetensors", "--force", stdin=file, status=None)
-    assert snapshot() == before
+        ran = spawn("aggregate", "-", "-o", "in.safetensors", "--force", stdin=file, status=1)
+    assert "never overwritten" in ran.err and snapshot() == before
 
 
 @pytest.mark.parametrize(
@@ -229,5 +229,5 @@ def test_names_that_clash(flags, status, message):
 
 @pytest.mark.parametrize("flags", ["--save-weights in.fused.safetensors", "-o out/ --save-weights out/in.safetensors"])
 def test_saved_weights_never_take_the_place_of_the_result(flags):
-    ran = call("fuse", "in.safetensors", "--hidden-dim", 8, *flags.split(), status=None)
-    assert ran.status and os.listdir() == ["in.safetensors"]
+    ran = call("fuse", "in.safetensors", "--hidden-dim", 8, *flags.split(), status=2)
+    assert "one file" in ran.err and os.listdir() == ["in.safetensors"]

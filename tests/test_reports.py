@@ -87,8 +87,8 @@ def test_a_json_line():
 
 
 def test_each_json_status():
-    runs = [["--dry-run"], [], ["--resume"], ["--mode", "flatten"]]
-    lines = [call("aggregate", "in.safetensors", "--json", *flags, status=None).lines[0] for flags in runs]
+    runs = [(["--dry-run"], 0), ([], 0), (["--resume"], 0), (["--mode", "flatten"], 1)]
+    lines = [call("aggregate", "in.safetensors", "--json", *flags, status=status).lines[0] for flags, status in runs]
     assert [line["status"] for line in lines] == ["planned", "ok", "skipped", "failed"]
     assert ["--pad" in line.get("error", "") for line in lines] == [False, False, False, True]
 
@@ -154,7 +154,7 @@ def test_a_closed_pipe_ends_the_run_silently(arguments):
 @pytest.mark.parametrize("name", ODD_NAMES.keys(), ids=["index", "markup", "emoji", "control"])
 def test_names_are_printed_as_text(name, arguments):
     path = save(name.replace("/", ""), {"0": FEATURES["a"], name: FEATURES["b"]}, {name: name})
-    printed = "".join(call(*arguments.split(), path, status=None)[1:])
+    printed = "".join(call(*arguments.split(), path, status=1 if "--features" in arguments else 0)[1:])
     assert ODD_NAMES[name] in printed and printed.replace("\n", "").isprintable()
 
 

@@ -56,9 +56,10 @@ def test_a_mask_word_alone_does_not_make_a_mask():
 
 @pytest.mark.parametrize(("name", "shape"), [("attn_mask", (3, 4, 4)), ("mask", (3, 4, 6))], ids=["square", "expanded"])
 def test_a_mask_with_a_third_axis_is_not_pooled_as_a_scale(name, shape):
-    ran = run_on("aggregate", {"a": SCALES["other"], name: np.ones(shape, "f4")}, "--json", status=None)
-    (line,) = ran.lines
-    assert name in line["error"] if ran.status else line["left_out"] == [name]
+    tensors = {"a": SCALES["other"], name: np.ones(shape, "f4")}
+    error = error_of("aggregate", tensors)
+    assert f"{name} {shape} may mark padding" in error and "save a mask of (3, 4)" in error
+    assert chosen("aggregate", tensors, "--no-mask") == ["a"]
 
 
 def test_the_report_lists_what_was_used_and_left_out():
