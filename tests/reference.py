@@ -21,28 +21,74 @@ POOLINGS = {
     "max": lambda steps: steps.max(0),
     "weighted-mean": lambda steps: np.average(steps, 0, np.arange(1, len(steps) + 1)),
     "sqrt-mean": lambda steps: steps.sum(0) / math.sqrt(len(steps)),
+    "std": lambda steps: steps.std(0, ddof=min(1, len(steps) - 1)),
+    "cls": lambda steps: steps[0],
 }
 
 
-def aggregate(scales, mode="last", masks=None, skip=0, normalize=False, normalize_each=False, bidirectional=False):
+def aggregate(
+    scales,
+    mode="last",
+    masks=None,
+    skip=0,
+    normalize=False,
+    normalize_each=False,
+    bidirectional=False,
+    skip_last=0,
+    truncate=None,
+    combine="concat",
+):
     """In float64. `flatten` always pads, and a row with no real step is zeros."""
-    scales = [np.asarray(scale, "f8") for scale in scales]
-    reals = [real & (real.cumsum(-1) > skip) for real in _reals(scales, masks)]
+    scales = [np.asarray(scale, "f8")[..., :truncate] for scale in scales]
+    scales, unskipped, weights = _combined(scales, _reals(scales, masks), combine)
+    reals = [_trimmed(real, skip, skip_last) for real in unskipped]
     each = _unit if normalize_each else lambda part, *axes: part
     if mode == "none":
-        parts = [each(scale) for scale in scales]
+        by_mode = [[each(scale) for scale in scales]]
     elif mode in ("flatten", "sequence"):
         parts = [np.zeros((len(x), max(scale.shape[1] for scale in scales), x.shape[2])) for x in scales]
         for part, scale, real in zip(parts, scales, reals, strict=True):
             part[:, : scale.shape[1]] = np.where(real[..., None], scale, 0)
-        parts = [each(part, (1, 2) if mode == "flatten" else 2) for part in parts]
+        by_mode = [[each(part, (1, 2) if mode == "flatten" else 2) for part in parts]]
     else:
-        pairs = list(zip(scales, reals, strict=True))
-        parts = [each(_pool(*pair, one, bidirectional)) for one in mode.split(",") for pair in pairs]
-    joined = np.concatenate(parts, -1)
+        by_mode = []
+        for one in mode.split(","):
+            pairs = zip(scales, unskipped if one == "cls" else reals, strict=True)
+            by_mode.append([each(_pool(*pair, one, bidirectional)) for pair in pairs])
+    if weights:
+        by_mode = [[np.tensordot(weights, parts, 1)] for parts in by_mode]
+    if combine == "stack":
+        joined = np.concatenate([np.stack(parts, 1) for parts in by_mode], -1)
+    else:
+        joined = np.concatenate([part for parts in by_mode for part in parts], -1)
     if mode == "flatten":
         joined = joined.reshape(len(joined), joined.shape[1] * joined.shape[2])
     return _unit(joined) if normalize else joined
+
+
+def _combined(scales, reals, combine):
+    """The scales and their masks after what happens step by step, and the weights of any mixing that is left."""
+    if combine in ("concat", "stack"):
+        return scales, reals, None
+    if combine == "steps":
+        return [np.concatenate(scales, 1)], [np.concatenate(reals, 1)], None
+    weights = {"mean": [1 / len(scales)] * len(scales), "sum": [1] * len(scales)}.get(combine, combine)
+    if scales[0].ndim == 3 and all(np.array_equal(real, reals[0]) for real in reals):
+        return [np.tensordot(weights, scales, 1)], reals[:1], None
+    return scales, reals, weights
+
+
+def _trimmed(real, skip, skip_last):
+    rank = real.cumsum(-1)
+    return real & (rank > skip) & (rank <= real.sum(-1, keepdims=True) - skip_last)
+
+
+def by_segment(scales, ids, mode, mask=None, skip=0, skip_last=0, **options):
+    """The pooled segments, and each one's row and id."""
+    real = _trimmed(_reals(scales, [mask] * len(scales))[0], skip, skip_last) & (ids >= 0)
+    rows, segments = np.unique(np.column_stack([real.nonzero()[0], ids[real]]), axis=0).T
+    masks = [real[rows] & (ids[rows] == segments[:, None])] * len(scales)
+    return aggregate([scale[rows] for scale in scales], mode, masks, **options), rows, segments
 
 
 def _reals(features, masks):
@@ -113,6 +159,10 @@ def random_mask(shape, seed=0):
     return (draws < 0.6) | (draws == draws.min(-1, keepdims=True))
 
 
+def leading_mask(counts, steps):
+    return np.arange(steps) < np.asarray(counts)[:, None]
+
+
 def random_weights(widths, hidden, norm=True, seed=0):
     """A state dict in which, unlike a fresh module's, no bias is zero and no gain is one."""
     shapes = {"attention.in_proj_weight": (3 * hidden, hidden), "attention.in_proj_bias": 3 * hidden}
@@ -153,6 +203,10 @@ def load(path):
     return arrays
 
 
+def texts(padded_bytes):
+    return [bytes(row).rstrip(b"\0").decode() for row in padded_bytes]
+
+
 def recorded(path="out.safetensors"):
     """What a result says about itself."""
     with safe_open(path, "numpy") as file:
@@ -172,6 +226,16 @@ def output_of(command, tensors, *flags):
 def error_of(command, tensors, *flags, status=1):
     """The message, with its line breaks undone."""
     return " ".join(run_on(command, tensors, *flags, status=status).err.split())
+
+
+def flags_of(options):
+    """The flags for some keywords of `aggregate`."""
+    flags = []
+    for name, value in options.items():
+        flags.append(f"--{name.replace('_', '-')}")
+        if value is not True:
+            flags.append(",".join(map(str, value)) if isinstance(value, tuple) else value)
+    return flags
 
 
 def weights_flags(weights, heads, names, query):
