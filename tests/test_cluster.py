@@ -2,6 +2,10 @@
 
 import os
 import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -11,6 +15,8 @@ from distributed import Client, LocalCluster
 from reference import random_weights, weights_flags
 from test_batches import AVERAGE, FUSE, contents, make_inputs, statuses
 from test_interruptions import SLOW, finish, is_writing, started, wait_for
+
+NOT_INSTALLED = "raise ModuleNotFoundError('fusecli')"
 
 
 def local_cluster(workers):
@@ -88,3 +94,72 @@ def test_an_address_where_nothing_answers():
 def test_a_cluster_cannot_write_to_a_pipe(cluster):
     ran = call(*AVERAGE, *make_inputs("in", "x"), "-o", "-", "--scheduler", cluster.scheduler_address, status=2)
     assert "pipes" in ran.err
+
+
+@pytest.fixture(scope="module")
+def bare_cluster(tmp_path_factory):
+    """A scheduler that can't import fusecli, and a function that adds a worker with a stand-in for it."""
+    folder = tmp_path_factory.mktemp("cluster")
+
+    def start(stand_in, *arguments):
+        own = Path(tempfile.mkdtemp(dir=folder))
+        environment = os.environ.copy()
+        if stand_in:
+            (own / "fusecli.py").write_text(stand_in)
+            environment["PYTHONPATH"] = str(own)
+        return subprocess.Popen([sys.executable, "-m", *arguments], cwd=own, env=environment, stderr=subprocess.DEVNULL)
+
+    @contextmanager
+    def running(stand_in, *arguments):
+        with start(stand_in, *arguments, "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0") as process:
+            try:
+                yield
+            finally:
+                process.terminate()
+
+    @contextmanager
+    def worker(stand_in):
+        with running(
+            stand_in, "distributed.cli.dask_worker", client.scheduler.address, "--nthreads", "1", "--no-nanny"
+        ):
+            client.wait_for_workers(1, timeout=60)
+            yield
+        wait_for(lambda: not client.nthreads())
+
+    address_file = str(folder / "scheduler.json")
+    with (
+        running(NOT_INSTALLED, "distributed.cli.dask_scheduler", "--port", "0", "--scheduler-file", address_file),
+        Client(scheduler_file=address_file, set_as_default=False) as client,
+    ):
+        yield client.scheduler.address, worker
+
+
+def test_the_scheduler_needs_no_fusecli(bare_cluster):
+    address, worker = bare_cluster
+    make_inputs("in", "xy")
+    call(*FUSE, "in", "-o", "local")
+    with worker(None):
+        call(*FUSE, "in", "-o", "out", "--scheduler", address)
+    assert contents("out") == contents("local")
+
+
+@pytest.mark.parametrize(("stand_in", "found"), [(NOT_INSTALLED, "has none"), ('__version__ = "0.0.1"', "has 0.0.1")])
+def test_a_worker_without_this_version_stops_the_run(stand_in, found, bare_cluster):
+    address, worker = bare_cluster
+    make_inputs("in", "xy")
+    with worker(stand_in):
+        error = call(*AVERAGE, "in", "-o", "out", "--scheduler", address, status=1).err
+    assert found in error and "Install fusecli" in error and not Path("out").exists()
+
+
+def test_a_late_worker_without_fusecli_fails_its_jobs(bare_cluster):
+    address, worker = bare_cluster
+    make_inputs("in", "xy")
+    with (
+        started(*AVERAGE, "in", "-o", "out", "--scheduler", address) as run,
+        Client(address, set_as_default=False) as client,
+    ):
+        wait_for(lambda: client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)) > 1)
+        with worker(NOT_INSTALLED):
+            status, errors = finish(run)
+    assert status == 1 and "a worker has fusecli none" in errors and not Path("out").exists()
