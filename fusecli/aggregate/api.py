@@ -134,7 +134,7 @@ def _check_shapes(names: Sequence[str], shapes: Sequence[Sequence[int]], recipe:
 
 
 def _aggregate(arrays: Sequence[Array], plan: _Plan, padding: Padding, segments: Any, zero_empty_rows: bool) -> Array:
-    recipe, names, ops = plan[:3]
+    recipe, names, ops = plan.recipe, plan.names, plan.ops
     is_copy = len(arrays) == 1 and not (recipe.totals or recipe.normalize or recipe.normalize_each or recipe.mixes)
     if recipe.rank == 2:
         if is_copy and not (recipe.truncate or padding.is_given or recipe.combine == "stack"):
@@ -144,10 +144,8 @@ def _aggregate(arrays: Sequence[Array], plan: _Plan, padding: Padding, segments:
         arrays = [ops.cast(array, plan.widen_to) for array in arrays]
     each, offsets, stored_counts = real_steps_of_arrays(arrays, names, padding, is_pooled=recipe.rank == 2)
     if segments is not None:
-        each, recipe = (
-            segments_of_arrays(each, offsets, stored_counts, segments, recipe),
-            replace(recipe, skip=0, skip_last=0),
-        )
+        each = segments_of_arrays(each, offsets, stored_counts, segments, recipe)
+        recipe = replace(recipe, skip=0, skip_last=0)
     if not zero_empty_rows and (padding.is_given or recipe.skip or recipe.skip_last):
         refuse_empty_rows(names, each, recipe, int)
     stored = list(map(partial(rows_of_array, ops=ops), arrays, each, offsets))

@@ -51,10 +51,8 @@ def real_steps_of_arrays(
     if not padding.is_given:
         whole: list[Steps] = [EvenSteps(range(len(array)), 0, array.shape[1]) for array in arrays]
         return whole, [None] * count, [steps.counts for steps in whole]
-    strides = [
-        _stride(one)
-        for one in _for_each(padding.mask_stride, count, "mask_stride", isinstance(padding.mask_stride, list | tuple))
-    ]
+    is_stride_list = isinstance(padding.mask_stride, list | tuple)
+    strides = [_stride(one) for one in _for_each(padding.mask_stride, count, "mask_stride", is_stride_list)]
     given = dict(zip(_KINDS, padding, strict=False))
     by_kind = {
         kind: _for_each(one, count, kind.replace("-", "_"), _is_list(one))
@@ -68,16 +66,10 @@ def real_steps_of_arrays(
             name: (x.shape[1], stride) for name, x, stride in zip(names, arrays, strides, strict=True) if x.ndim == 3
         }
         check_shared_time_axis("lengths", scales)
-    found = [
-        _real_steps(
-            array,
-            names[i],
-            {kind: each[i] for kind, each in by_kind.items() if each[i] is not None},
-            strides[i],
-            is_pooled,
-        )
-        for i, array in enumerate(arrays)
-    ]
+    found = []
+    for i, array in enumerate(arrays):
+        own = {kind: each[i] for kind, each in by_kind.items() if each[i] is not None}
+        found.append(_real_steps(array, names[i], own, strides[i], is_pooled))
     check_same_rows(names, [(steps.rows,) for steps, _, _ in found])
     return [one[0] for one in found], [one[1] for one in found], [one[2] for one in found]
 

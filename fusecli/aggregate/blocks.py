@@ -68,13 +68,8 @@ class AggregationBlocks:
     def __init__(
         self, plan: Plan, recipe: Recipe, layout: StepLayout | None, segments: Segments | None, tile: int
     ) -> None:
-        self._plan, self._features, self._layout, self._segments, self._tile = (
-            plan,
-            plan.features,
-            layout,
-            segments,
-            tile,
-        )
+        self._plan, self._features = plan, plan.features
+        self._layout, self._segments, self._tile = layout, segments, tile
         self._result, self._ends = plan.computed[0], recipe.ends
         # Zeros at a row's ends are noticed in what is read, unless the ends aren't what is read.
         self._reads_ends = not (recipe.skip or recipe.skip_last or segments or recipe.combine == "steps")

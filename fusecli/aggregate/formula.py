@@ -47,13 +47,7 @@ def pool(unskipped: Sequence[Rows], recipe: Recipe, most_steps: int, ops: Ops) -
         _gather_totals(scales, most_steps)
     by_mode = []
     for mode in recipe.modes:
-        function = (
-            both_directions
-            if recipe.bidirectional and mode == "last"
-            else POOLINGS[mode].pool
-            if mode in POOLINGS
-            else last
-        )
+        function = _pooling_of(mode, recipe)
         parts = [function(scale, ops) for scale in scales]
         if recipe.normalize_each:
             parts = [_unit_length(part, ops) for part in parts]
@@ -65,6 +59,12 @@ def pool(unskipped: Sequence[Rows], recipe: Recipe, most_steps: int, ops: Ops) -
     else:
         joined = ops.concat([part for parts in by_mode for part in parts], 1)
     return _unit_length(joined, ops) if recipe.normalize else joined
+
+
+def _pooling_of(mode: str, recipe: Recipe) -> Callable[[Scale, Ops], Array]:
+    if mode == "none":  # a pooled scale is read as rows of one step
+        return last
+    return both_directions if recipe.bidirectional and mode == "last" else POOLINGS[mode].pool
 
 
 def _gather_totals(scales: Sequence[Scale], most_steps: int) -> None:
@@ -83,11 +83,9 @@ def side_by_side(unskipped: Sequence[Rows], recipe: Recipe, most_steps: int, ops
     scales = [rows.trimmed(recipe.skip, recipe.skip_last) for rows in unskipped]
     steps = steps_in_any([scale.steps for scale in scales])
     is_flat = recipe.modes == ("flatten",)
-    divisors = (
-        _flat_divisors(scales, recipe, most_steps, ops)
-        if is_flat and (recipe.normalize or recipe.normalize_each)
-        else None
-    )
+    divisors = None
+    if is_flat and (recipe.normalize or recipe.normalize_each):
+        divisors = _flat_divisors(scales, recipe, most_steps, ops)
 
     def read(first: PerRow, stop: PerRow) -> Tokens:
         wanted = steps.between(first, stop)

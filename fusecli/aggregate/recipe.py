@@ -113,9 +113,9 @@ class Recipe:
         return self.mixes and (self.keeps_steps or any(not POOLINGS[m].is_linear for m in self.modes if m in POOLINGS))
 
     def mixing_weights(self, scales: int) -> Sequence[float]:
-        return (
-            self.combine if isinstance(self.combine, tuple) else [1 / scales if self.combine == "mean" else 1] * scales
-        )
+        if isinstance(self.combine, tuple):
+            return self.combine
+        return [1 / scales if self.combine == "mean" else 1] * scales
 
     def part_widths(self, widths: Sequence[int]) -> list[int]:
         """Of the parts that one mode's result has."""

@@ -135,8 +135,8 @@ class NumpyOps:
         result = self.empty((*inputs.shape[:-1], sum([len(band.weight) for band in bands])), values)
         done = 0
         for band in bands:
-            outputs = slice(done, done := done + len(band.weight))
-            self.matmul(inputs[..., band.inputs], band.weight.T, result[..., outputs])
+            self.matmul(inputs[..., band.inputs], band.weight.T, result[..., done : done + len(band.weight)])
+            done += len(band.weight)
         if bias is not None:
             result += bias
         return result.reshape(*values.shape[:-1], done)

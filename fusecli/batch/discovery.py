@@ -167,21 +167,18 @@ def _pair_folders(folders: Sequence[_Argument], left_out: Collection[FileId], mi
     ids = sorted({id for some in by_id for id in some}, key=lambda id: [natural_key(part) for part in id.split(os.sep)])
     groups = []
     for id in ids:
-        is_wanted = {"drop": all(id in some for some in by_id), "mask": id in by_id[0]}.get(missing, True)
-        if is_wanted:
-            groups.append(
-                tuple(
-                    some.get(id) or _absent(some, one.path, id, missing)
-                    for some, one in zip(by_id, folders, strict=True)
-                )
-            )
+        if missing == "drop" and not all(id in some for some in by_id):
+            continue
+        if missing == "mask" and id not in by_id[0]:
+            continue
+        pairs = zip(by_id, folders, strict=True)
+        groups.append(tuple(some.get(id) or _absent(some, one.path, id, missing) for some, one in pairs))
     if not groups:
         raise InputError(
             f"no file has a partner of the same name in each folder (the first is {ids[0]})", "Check the folders."
         )
-    notes = (
-        [f"{counted(len(ids) - len(groups), 'name')} without a partner went unused"] if len(groups) < len(ids) else []
-    )
+    unused = len(ids) - len(groups)
+    notes = [f"{counted(unused, 'name')} without a partner went unused"] if unused else []
     return Found(groups, True, [folders[0].path], notes=notes)
 
 

@@ -120,14 +120,9 @@ class Merge:
         self._protected |= spooled.more_files
         if not self._runner.describes_every_job:  # a million outcomes would take much memory, so one has the totals
             kept, dropped, table_rows = zip(*(outcome.rows for outcome in outcomes), strict=True)
-            totals, nbytes = (
-                (sum(kept), sum(dropped), table_rows[0]),
-                sum([outcome.input_bytes for outcome in outcomes]),
-            )
-            outcomes = [
-                outcomes[0]._replace(rows=totals, input_bytes=nbytes),
-                *[Outcome(outcomes[0].status)] * (len(outcomes) - 1),
-            ]
+            nbytes = sum([outcome.input_bytes for outcome in outcomes])
+            total = outcomes[0]._replace(rows=(sum(kept), sum(dropped), table_rows[0]), input_bytes=nbytes)
+            outcomes = [total, *[Outcome(total.status)] * (len(outcomes) - 1)]
         self._outcomes += [*outcomes[:-1], outcomes[-1]._replace(extra=None)]
 
     def _check_form(self, job: Job, form: Form) -> Form:

@@ -128,11 +128,9 @@ class SpoolEach:
         self, plan: Plan, prepared: _Prepared, id: str | None, backend: Backend, progress: Progress | None
     ) -> Any:
         self._flush()
-        ids = (
-            np.array([id.encode(errors="surrogateescape")] * plan.contents.alignment.rows, "S")
-            if id is not None
-            else None
-        )
+        ids = None
+        if id is not None:
+            ids = np.array([id.encode(errors="surrogateescape")] * plan.contents.alignment.rows, "S")
         layout = Layout([*prepared.layout.specs, *([] if ids is None else [self._id_spec(len(ids), ids.itemsize)])])
         with os_errors_as(self._output, "can't be written"):
             address = self._reserve(layout.nbytes)

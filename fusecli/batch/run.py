@@ -5,6 +5,7 @@ import sys
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, nullcontext, suppress
 from functools import partial
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from fusecli.backends.choice import Placement, Work
@@ -205,7 +206,7 @@ class Run:
         if self.runner.on_device(lambda backend: backend.device) != "cpu" or self._has_pipes:
             return 1
         most = min(self.options.batch.jobs or self.runner.threads, self.runner.threads)
-        return len(list(zip(range(most), self._chunks(self._chunk_jobs), strict=False)))
+        return len(list(islice(self._chunks(self._chunk_jobs), most)))
 
     def _chunks(self, most_jobs: int) -> Iterator[Chunk]:
         first = nbytes = 0

@@ -56,16 +56,10 @@ def _show(to: Printer, facts: Facts, is_first: bool) -> None:
     heading: list[Cell] = [[(text, "dim")] for text in ("tensor", "shape", "dtype", *columns)]
     to.table([heading, *shortened([_row(tensor, columns) for tensor in tensors], name_column=0)])
     to.line()
-    lines = [
-        (
-            f"metadata {key}",
-            text if len(text) <= _LONGEST_METADATA else f"{text[:_LONGEST_METADATA]}... (all in --json)",
-        )
-        for key, text in list(facts["metadata"].items())[:_MOST_METADATA]
-    ]
+    lines = [(f"metadata {key}", _abridged(text)) for key, text in list(facts["metadata"].items())[:_MOST_METADATA]]
     lines += [
         ("aggregate modes", ", ".join(facts["modes"])),
-        ("can be fused", listed(facts["fusion"], 6) if facts["fusion"][1:] else ""),
+        ("can be fused", listed(facts["fusion"], 6) if len(facts["fusion"]) > 1 else ""),
     ]
     for label, text in [*lines, ("no command fits", facts["obstacle"])]:
         if text:
@@ -80,12 +74,22 @@ def _show(to: Printer, facts: Facts, is_first: bool) -> None:
 
 def _row(tensor: Facts, columns: list[str]) -> list[Cell]:
     lengths = tensor.get("lengths") or [(length, length) for length in tensor["shape"]]
-    shape = shape_text(
-        ["varies" if least is None else least if least == most else f"{least} to {most}" for least, most in lengths]
-    )
+    shape = shape_text([_range_text(least, most) for least, most in lengths])
     numbers = [[(_number(tensor[name]), "red" if name in ("nan", "inf") and tensor[name] else "")] for name in columns]
     return [[(tensor["name"], "bold")], [(shape, "cyan")], [(tensor["dtype"], "")], *numbers]
 
 
+def _range_text(least: int | None, most: int | None) -> str:
+    if least is None:
+        return "varies"
+    return str(least) if least == most else f"{least} to {most}"
+
+
 def _number(value: float | None) -> str:
-    return "-" if value is None else str(value) if isinstance(value, int) else f"{value:.4g}"
+    if value is None:
+        return "-"
+    return str(value) if isinstance(value, int) else f"{value:.4g}"
+
+
+def _abridged(text: str) -> str:
+    return text if len(text) <= _LONGEST_METADATA else f"{text[:_LONGEST_METADATA]}... (all in --json)"

@@ -68,11 +68,9 @@ class Narrator:
         if outcome.place:
             self._place, self._bytes_read = self._place or outcome, self._bytes_read + outcome.input_bytes
         rows, dropped, table_rows = outcome.rows
-        self._rows, self._dropped_rows, self._table_rows = (
-            self._rows + rows,
-            self._dropped_rows + dropped,
-            table_rows or self._table_rows,
-        )
+        self._rows += rows
+        self._dropped_rows += dropped
+        self._table_rows = table_rows or self._table_rows
         if self._reporting.json:
             if self._path == "-" or sys.stdout.isatty():
                 self._bar.clear()

@@ -40,13 +40,14 @@ def shortened(rows: Sequence[Row], name_column: int = 1) -> list[Row]:
         alike = [(row, 1) for row in group]
         kept += [alike[0], (gap(len(alike) - 2), len(alike) - 2), alike[-1]] if len(alike) > _MOST_ALIKE else alike
     if len(kept) > _MOST_ROWS:
-        kept[_MOST_ROWS - 3 : -2] = [(gap(sum(count for _, count in kept[_MOST_ROWS - 3 : -2])), 0)]
+        head, hidden, tail = kept[: _MOST_ROWS - 3], kept[_MOST_ROWS - 3 : -2], kept[-2:]
+        kept = [*head, (gap(sum(count for _, count in hidden)), 0), *tail]
     return [row for row, _ in kept]
 
 
 def masks_text(features: Sequence[Feature]) -> list[str]:
     """For reports without a line for each feature."""
-    by_text = defaultdict(dict)  # type: ignore[var-annotated]
+    by_text: dict[str, dict[str, None]] = defaultdict(dict)
     for feature in (feature for feature in features if feature.has_steps):
         by_text[padding_text(feature)][feature.entry.whole.name] = None
     return [f"{listed(names, 4)}: {text}" for text, names in by_text.items()][:_MOST_ALIKE]

@@ -96,10 +96,10 @@ def _running(
         "--keep": keep and is_npy,
         "--dtype bfloat16": dtype == "bfloat16" and is_npy,
     }
-    for flag in (flag for flag, is_so in beyond.items() if is_so):
-        raise UsageError(
-            f"{flag} needs more than a {format.suffix} file can hold", "Write a .safetensors file instead."
-        )
+    for flag, is_beyond in beyond.items():
+        if is_beyond:
+            hint = "Write a .safetensors file instead."
+            raise UsageError(f"{flag} needs more than a {format.suffix} file can hold", hint)
     if output_name in ("", "__metadata__", OFFSETS, *AUTOMATIC):
         raise UsageError(f"--output-name can't be '{output_name}'", "Choose another name.")
     result_dtype = dtypes.from_common_name(dtype) if dtype else None

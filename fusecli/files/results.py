@@ -97,9 +97,8 @@ class NpyResult(SafetensorsResult):
                 "a .npy file can't record that zeros fill up the shorter scales, so pooling it later would count them",
                 f"{instead}, or add --no-mask if the zeros should count.",
             )
-        self.notes = [f"a .npy file holds one array, so it leaves out {listed(s.name for s in specs[1:])}"][
-            : len(specs) - 1
-        ]
+        if left_out := [spec.name for spec in specs[1:]]:
+            self.notes = [f"a .npy file holds one array, so it leaves out {listed(left_out)}"]
 
     def _header(self, sources: str, checksum: int) -> bytes:
         from numpy.lib import format as npy

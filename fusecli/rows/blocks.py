@@ -41,7 +41,7 @@ class Rows(NamedTuple):
         end = self.steps.counts - skip_last
 
         def read(first: PerRow, stop: PerRow) -> Tokens:
-            return self.read(larger(first, 0) + skip, -larger(-(stop + skip), -end))
+            return self.read(larger(first, 0) + skip, _smaller(stop + skip, end))
 
         return Rows(self.steps.between(skip, end), self.width, read)
 
@@ -54,6 +54,10 @@ class Rows(NamedTuple):
 
 def larger(left: PerRow, right: PerRow) -> PerRow:
     return max(left, right) if isinstance(left, int) and isinstance(right, int) else np.maximum(left, right)
+
+
+def _smaller(left: PerRow, right: PerRow) -> PerRow:
+    return min(left, right) if isinstance(left, int) and isinstance(right, int) else np.minimum(left, right)
 
 
 def rows_end_to_end(parts: Sequence[Rows], stored_counts: Sequence[PerRow], ops: Ops) -> Rows:

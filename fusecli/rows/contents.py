@@ -73,8 +73,9 @@ def read_contents(
     """Each of `flags` names a tensor that is no feature. `arrange` may check, reorder or thin out the features."""
     keep = [text for text in selection.keep if text != ID or catalog.named(ID)]
     named = {flag: named_entries(catalog, texts, flag) for flag, texts in {"--keep": keep, **(flags or {})}.items()}
-    for flag in (flag for flag in flags or () if len(named[flag]) != 1):
-        raise InputError(f"{flag} matches {listed(named[flag])}", "Name one tensor.")
+    for flag in flags or ():
+        if len(named[flag]) != 1:
+            raise InputError(f"{flag} matches {listed(named[flag])}", "Name one tensor.")
     reserved = {entry for by_name in named.values() for copies in by_name.values() for entry in copies}
     chooser = Chooser(catalog, selection, needs)
     features = chooser.choose(reserved)

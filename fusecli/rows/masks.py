@@ -149,11 +149,8 @@ class MaskAssigner:
         for entry in self._catalog.entries:
             shape, is_other = entry.tensor.shape, entry.origin == like.entry.origin and entry not in self.accounted_for
             is_scale = is_other and entry.tensor.dtype.kind == "float" and len(shape) == 3
-            if (
-                is_scale
-                and (axes := axes_of(like.layout, shape))
-                and lengths_on("B", axes, shape) == (like.reader.rows,)
-            ):
+            axes = axes_of(like.layout, shape) if is_scale else None
+            if axes and lengths_on("B", axes, shape) == (like.reader.rows,):
                 found[entry] = max(lengths_on("T", axes, shape), default=0)
         return found
 

@@ -40,11 +40,9 @@ class Packer:
         """With `may_be_pooled`, the `steps` could be rows too, so lengths that are all 1 say nothing."""
         for entry, kind, _ in self._candidates(feature):
             offsets = _offsets(entry.tensor, kind, stride)
-            if (
-                offsets is not None
-                and offsets[-1] == steps
-                and (kind == "offsets" or not may_be_pooled or len(offsets) != steps + 1)
-            ):
+            if offsets is None or offsets[-1] != steps:
+                continue
+            if kind == "offsets" or not may_be_pooled or len(offsets) != steps + 1:
                 return Packing(entry, kind, offsets)
         return None
 

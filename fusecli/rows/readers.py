@@ -102,7 +102,8 @@ class GridReader(RowReader):
                 )
                 cover = self.tensor.read(box)
                 found = cover[..., 0][real][:, None] if self.width == 1 else cover[real]
-                into[filled : (filled := filled + len(found))] = found
+                into[filled : filled + len(found)] = found
+                filled += len(found)
 
 
 def _mask_of(steps: Steps, span: slice) -> np.ndarray:

@@ -48,12 +48,8 @@ class Chooser:
     def _split_layers(self) -> None:
         for entry in self._floats:
             axes = axes_of(self._layouts.of(entry), entry.tensor.shape)
-            if (
-                axes
-                and "L" in axes
-                and entry not in self._catalog.layers
-                and not isinstance(entry.tensor, RaggedTensor)
-            ):
+            is_splittable = entry not in self._catalog.layers and not isinstance(entry.tensor, RaggedTensor)
+            if axes and "L" in axes and is_splittable:
                 check_tensor_count(entry.tensor.shape[axes.index("L")])
                 self._catalog.add_layers(entry, split_layers(entry.tensor, axes))
 
@@ -218,12 +214,9 @@ class Chooser:
             if is_flat or (feature.is_one_sample and feature.axes.count("T") == 1):
                 steps, stride = feature.mask_shape[0], self.strides.of(feature.entry) or NO_STRIDE
                 self._packer.refuse_misfits(feature.entry, steps, stride, feature.is_one_sample, bool(feature.layout))
+        packers = {feature.packing.entry for feature in features if feature.packing}
         for flag in self.flags:
-            if (
-                flag.kind == "offsets"
-                and flag.mask
-                and not any(f.packing and f.packing.entry is flag.mask for f in features)
-            ):
+            if flag.kind == "offsets" and flag.mask and flag.mask not in packers:
                 raise InputError(
                     f"the offsets in {flag.mask.name} cut none of {listed(f.name for f in features)} into rows",
                     "A packed feature is (all rows' steps, width), and its offsets run from 0 to the number of steps.",
@@ -245,16 +238,21 @@ def _is_opaque(entry: Entry) -> bool:
     return entry.tensor.dtype.kind == "unsupported" and not entry.tensor.shape
 
 
+def _positions(word: str, count: int) -> range:
+    """Those among `count` that an index or a slice picks."""
+    if ":" in word:
+        return range(count)[slice(*(int(number) if number else None for number in word.split(":")))]
+    position = int(word) + count if int(word) < 0 else int(word)
+    return range(position, position + 1) if 0 <= position < count else range(0)
+
+
 def _pick_layers(features: list[Feature], layers: str) -> list[Feature]:
     if not layers:
         return features
-    positions, names = range(len(features)), listed(feature.name for feature in features)
+    names = listed(feature.name for feature in features)
     picked: list[int] = []
     for word in layers.split(","):
-        if ":" in word:
-            found = positions[slice(*(int(number) if number.strip() else None for number in word.split(":")))]
-        else:
-            found = positions[int(word) :][:1] if int(word) >= -len(features) else range(0)
+        found = _positions(word, len(features))
         if not found:
             is_lone = len(features) == 1 and features[0].axes == "BTD"
             raise InputError(
@@ -265,11 +263,8 @@ def _pick_layers(features: list[Feature], layers: str) -> list[Feature]:
         picked += found
     if len(set(picked)) < len(picked):
         raise InputError(f"--layers {layers} picks a feature twice", "Name each once.")
-    if (
-        len(features) == 1
-        and len(features[0].entry.whole.tensor.shape) > 2
-        and features[0].entry.whole is features[0].entry
-    ):
+    first = features[0].entry
+    if len(features) == 1 and first.whole is first and len(first.tensor.shape) > 2:
         raise InputError(
             f"--layers picks among features, and {features[0].name} is the only one",
             "Otherwise drop --layers.",
@@ -282,14 +277,7 @@ def _share_reads(features: Sequence[Feature]) -> None:
     """Layers whose units lie side by side, as in TLD, are read as one wide feature."""
     groups: list[list[tuple[Feature, GridReader]]] = []
     for feature, reader in ((f, f.reader) for f in features if isinstance(f.reader, GridReader)):
-        last_feature, last = groups[-1][-1] if groups else (feature, reader)
-        next_address = last.tensor.address + last.width * last.tensor.strides[2]
-        is_sibling = last_feature.entry.whole is feature.entry.whole and last.tensor.store is reader.tensor.store
-        if (
-            is_sibling
-            and reader.tensor.address == next_address
-            and reader.tensor.strides[1] > next_address - last.tensor.address
-        ):
+        if groups and groups[-1][-1][0].entry.whole is feature.entry.whole and _adjoins(groups[-1][-1][1], reader):
             groups[-1].append((feature, reader))
         else:
             groups.append([(feature, reader)])
@@ -298,3 +286,10 @@ def _share_reads(features: Sequence[Feature]) -> None:
         wide = GridReader(first.view((*first.shape[:2], first.shape[2] * len(group)), first.strides))
         for i, (feature, _) in enumerate(group):
             feature.read_with = wide, i * feature.width
+
+
+def _adjoins(left: GridReader, right: GridReader) -> bool:
+    """Whether, within each step, the units of `right` follow those of `left`."""
+    units_bytes = left.width * left.tensor.strides[2]
+    is_next = right.tensor.store is left.tensor.store and right.tensor.address == left.tensor.address + units_bytes
+    return is_next and right.tensor.strides[1] > units_bytes

@@ -40,11 +40,9 @@ def stack_rows(entries: Sequence[Entry], layout: str | None, name: str) -> tuple
                 "Choose the tensors with --features, as in --features '*.embedding'.",
             )
         rows.append(grid_reader(tensor, axes).tensor)
-        if (rows[-1].shape[2], tensor.dtype, len(tensor.shape) > 1) != (
-            rows[0].shape[2],
-            first.tensor.dtype,
-            len(first.tensor.shape) > 1,
-        ):
+        are_both_vectors_or_neither = (len(tensor.shape) == 1) == (len(first.tensor.shape) == 1)
+        is_alike = rows[-1].shape[2] == rows[0].shape[2] and tensor.dtype == first.tensor.dtype
+        if not (is_alike and are_both_vectors_or_neither):
             raise InputError(
                 f"the rows of a feature must agree in width and type, but {first.name} is {first.tensor.dtype.name} "
                 f"{shape_text(first.tensor.shape)} and {entry.name} is {tensor.dtype.name} {shape_text(tensor.shape)}",
