@@ -274,7 +274,7 @@ def test_a_file_size_limit_fails_the_large_results_alone():
 
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
     ran = spawn(*AVERAGE, "in", "-o", "out", status=1, preexec_fn=limit, env=environment)
-    assert ran.err.count("ulimit -f") == 2
+    assert ran.err.count("file too large") == 2 and "ulimit -f" in ran.err
     assert stems_in("out") == {"small"}
 
 
