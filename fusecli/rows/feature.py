@@ -40,7 +40,7 @@ class Feature:
         self.is_one_sample = "B" not in axes and not packing
         self.masks: list[BoundMask] = []
         self.is_unpadded = False  # the user said so
-        self.is_alone = True  # no other tensor is a feature, so a flag needn't name it
+        self.is_alone = True  # any other features are just like it, so a flag needn't name it
         self.order: np.ndarray | None = None  # for each row of the job, the stored one
         self.read_with: tuple[RowReader, int] | None = None  # a wider reader that holds it, from that unit on
 
@@ -100,6 +100,10 @@ class Feature:
     def row_label(self, row: int) -> str:
         return "{} (time {})".format(*divmod(row, self.frames)) if self.frames else str(row)
 
+    @property
+    def name_in_flags(self) -> str | None:
+        return None if self.is_alone else self.entry.whole.name
+
     def no_padding_choice(self) -> Choice:
         if self.is_alone:
             return Choice(("--no-mask",), "there is no padding")
@@ -136,7 +140,8 @@ def real_steps_of(features: Sequence[Feature], rows: RowIndices) -> list[Steps]:
 def check_no_empty_axis(name: str, shape: Sequence[int]) -> None:
     if 0 in shape[1:]:
         what = "steps" if shape[-1] else "units"
-        raise InputError(f"{name} has no {what}: its shape is {shape_text(shape)}", "Leave it out with --features.")
+        hint = "Check the step that made it. Otherwise leave it out with --features."
+        raise InputError(f"{name} has no {what}: its shape is {shape_text(shape)}", hint)
 
 
 def check_same_rows(names: Sequence[str], shapes: Sequence[Sequence[int]]) -> None:

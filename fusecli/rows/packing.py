@@ -11,7 +11,7 @@ from fusecli.rows.catalog import Catalog, Entry
 from fusecli.rows.feature import Packing
 from fusecli.rows.mask_flags import MaskFlag
 from fusecli.rows.mask_names import AUTOMATIC_OFFSETS, SEPARATORS, has_length_word
-from fusecli.rows.padding import MaskKind, Stride
+from fusecli.rows.padding import NO_STRIDE, MaskKind, Stride
 
 _AUTOMATIC: tuple[tuple[str, MaskKind], ...] = (
     *((name, "offsets") for name in AUTOMATIC_OFFSETS),
@@ -40,11 +40,9 @@ class Packer:
         """With `may_be_pooled`, the `steps` could be rows too, so lengths that are all 1 say nothing."""
         for entry, kind, _ in self._candidates(feature):
             offsets = _offsets(entry.tensor, kind, stride)
-            if (
-                offsets is not None
-                and offsets[-1] == steps
-                and (kind == "offsets" or not may_be_pooled or len(offsets) != steps + 1)
-            ):
+            if offsets is None or offsets[-1] != steps:
+                continue
+            if kind == "offsets" or not may_be_pooled or len(offsets) != steps + 1:
                 return Packing(entry, kind, offsets)
         return None
 
@@ -76,6 +74,14 @@ class Packer:
                         Choice(("--no-mask",), "that is chance"),
                     ],
                 )
+
+
+def cuts_into_longer_rows(tensor: Tensor, steps: int) -> bool:
+    """Whether it holds offsets for so many steps, with fewer rows than steps."""
+    if len(tensor.shape) != 1 or tensor.shape[0] > steps:
+        return False
+    offsets = _offsets(tensor, "offsets", NO_STRIDE)
+    return offsets is not None and bool(offsets[-1] == steps)
 
 
 def _offsets(tensor: Tensor, kind: MaskKind, stride: Stride) -> np.ndarray | None:

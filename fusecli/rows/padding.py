@@ -85,14 +85,17 @@ class BoundMask(NamedTuple):
     pad_value: float = 0
     in_shares: bool = False
     order: np.ndarray | None = None  # for each row of the job, the stored one
+    is_for_all: bool = False  # so a flag needn't name its feature
 
     def read(self, rows: RowIndices, convert: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Something for every stored step of some of the job's rows, and each row's number of them."""
         steps = self.reader.all_steps(in_order(rows, self.order))
+        if not steps.total:
+            return convert(np.ones((0, 1))), steps.each_count
         span = steps.longest if steps.rows > 1 else MASK_TILE // self.reader.width
         stored = (self.reader.read(steps.between(some.start, some.stop)) for some in cut(steps.longest, span))
         parts = [convert(decode(bits, self.reader.dtype).reshape(-1, self.reader.width)) for bits in stored]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts or [convert(np.ones((0, 1)))]), steps.each_count
+        return parts[0] if len(parts) == 1 else np.concatenate(parts), steps.each_count
 
     def real(self, rows: RowIndices, stored: Steps, owner: str) -> np.ndarray:
         """Whether each of `stored`, which are all the stored steps of the feature `owner`, is real."""
@@ -105,13 +108,13 @@ class BoundMask(NamedTuple):
         wanted, present = stored.each_count, as_array(stored.stored_rows) != ABSENT
         if (wrong := (self.stride.steps(samples) != wanted) & present).any():
             row = int(wrong.argmax())
+            choices = self._stride_choices(owner, samples[row], wanted[row])
+            if samples[row] > wanted[row]:
+                choices.append(Choice(("--no-mask",), f"the padding was cut off {owner} already"))
             raise InputError(
                 f"row {rows[row]} has {samples[row]} entries in {self.name}, and {wanted[row]} steps in {owner}",
-                "Otherwise save the two with the same lengths.",
-                choices=[
-                    *stride_choices(owner, int(samples[row]), int(wanted[row])),
-                    Choice(("--no-mask",), f"the padding was cut off {owner} already"),
-                ],
+                f"{'Otherwise save' if choices else 'Save'} the two with the same lengths.",
+                choices=choices,
             )
         if self.stride == NO_STRIDE and len(values) == stored.total:
             return values
@@ -149,9 +152,12 @@ class BoundMask(NamedTuple):
                 f"{self.name} gives row {rows[row]} the length {lengths[row]:.15g}, "
                 f"not a whole number from 0 to {most[row] * self.stride.every + self.stride.window - 1}",
                 "If the lengths count steps before striding, give their --mask-stride. Check --layout too.",
-                choices=stride_choices(owner, int(lengths.max()), int(most[row])) if is_whole.all() else (),
+                choices=self._stride_choices(owner, lengths.max(), most[row]) if is_whole.all() else (),
             )
         return counts
+
+    def _stride_choices(self, owner: str, samples: float, steps: float) -> list[Choice]:
+        return stride_choices(None if self.is_for_all else owner, int(samples), int(steps))
 
 
 def in_order(rows: RowIndices, order: np.ndarray | None) -> RowIndices:
