@@ -23,7 +23,9 @@ def command(
     second: Annotated[str, typer.Argument(metavar="B", help="Another.")],
     tolerance: Annotated[
         float,
-        option("Comparison", "--tolerance", metavar="X", help="For the largest difference over the largest value."),
+        option(
+            "Comparison", "--tolerance", metavar="X", help="The most by which they may differ, over the largest value."
+        ),
     ] = 1e-5,
     on: Annotated[
         Texts, option("Comparison", "--on", metavar="NAME[,NAME]", help="Match the rows by these ids.")
@@ -59,32 +61,34 @@ def _as_json(difference: Difference) -> dict[str, object]:
 
 
 def _show(to: Printer, comparison: Comparison, paths: tuple[str, str], tolerance: float) -> None:
-    rows: list[list[Cell]] = []
-    for one in sorted(comparison.differences, key=lambda one: one.agrees):
-        verdict = "agrees" if one.agrees else one.obstacle or "differs"
-        numbers = [
-            "" if value is None else f"{value:{style}}"
-            for value, style in ((one.error, ".1e"), (one.cosine, ".6f"), (one.worst_row, "d"))
-        ]
-        name, shape = " / ".join(dict.fromkeys(one.names)), shape_text(one.shape)
-        rows.append(
-            [
-                [(name, "bold")],
-                [(shape, "cyan")],
-                *([(text, "")] for text in numbers),
-                [(verdict, "green" if one.agrees else "red")],
-            ]
-        )
-    if rows:
-        heading: list[Cell] = [
-            [(text, "dim")] for text in ("tensor", "shape", "difference", "lowest cosine", "worst row", "")
-        ]
-        to.table([heading, *shortened(rows, name_column=0)])
+    if differences := sorted(comparison.differences, key=lambda one: one.agrees):
+        titles = ("tensor", "shape", "relative difference", "lowest cosine", "worst row", "")
+        to.table([[[(title, "dim")] for title in titles], *shortened(list(map(_row, differences)), name_column=0)])
         to.line()
     for path, names, unmatched in zip(paths, comparison.only_in, comparison.unmatched_rows, strict=True):
-        for what in filter(None, (names and listed(names), unmatched and counted(unmatched, "row"))):
-            to.line((f"only in {path}: {what}", "dim"), wrap=True)
-    if comparison.agrees:
-        to.line((f"they agree within {tolerance:g}", "green"))
-    else:
-        to.line(("they differ" if rows else "they have no tensor in common", "red"))
+        if names:
+            to.line((f"only in {path}: {listed(names)}", "dim"), wrap=True)
+        if unmatched:
+            to.line((f"only in {path}: {counted(unmatched, 'row')}", "red"), wrap=True)
+    to.line((_verdict(comparison, tolerance), "green" if comparison.agrees else "red"))
+
+
+def _row(difference: Difference) -> list[Cell]:
+    numbers = ((difference.error, ".2g"), (difference.cosine, ".6f"), (difference.worst_row, "d"))
+    return [
+        [(" / ".join(dict.fromkeys(difference.names)), "bold")],
+        [(shape_text(difference.shape), "cyan")],
+        *([("" if value is None else f"{value:{style}}", "")] for value, style in numbers),
+        [("agrees", "green") if difference.agrees else (difference.obstacle or "differs", "red")],
+    ]
+
+
+def _verdict(comparison: Comparison, tolerance: float) -> str:
+    compared, differing = len(comparison.differences), sum(not one.agrees for one in comparison.differences)
+    if not compared:
+        return "they have no tensor in common"
+    if differing:
+        return f"they differ in {differing:,} of {counted(compared, 'tensor')} compared"
+    if not comparison.agrees:
+        return f"they have different rows; those in both agree within {tolerance:g}"
+    return f"they agree within {tolerance:g}, in {counted(compared, 'tensor')} compared"

@@ -1,7 +1,6 @@
 """Comparing the tensors of two files, a piece at a time."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -12,11 +11,13 @@ from fusecli.base.errors import FileError, InputError, blame_file
 from fusecli.base.minifloats import decode
 from fusecli.base.slicing import boxes, cut, extent, starts_of
 from fusecli.base.text import shape_text
+from fusecli.files.results import OFFSETS
 from fusecli.files.source import Source
 from fusecli.files.tensors import PackedTensor, RaggedTensor, Tensor, tensor_of
 from fusecli.rows.catalog import Catalog
-from fusecli.rows.ids import as_texts, index_of, positions_in
+from fusecli.rows.ids import ID, as_texts, index_of
 from fusecli.rows.kept import Column
+from fusecli.rows.options import BY_POSITION
 from fusecli.rows.readers import ListReader
 from fusecli.rows.steps import ABSENT
 
@@ -44,117 +45,137 @@ class Comparison(NamedTuple):
         return bool(self.differences) and all(one.agrees for one in self.differences) and not any(self.unmatched_rows)
 
 
+class _Side(NamedTuple):
+    """One of the two files."""
+
+    tensors: Mapping[str, Tensor]
+    stored_rows: int = 0
+    order: np.ndarray | None = None  # with --on, the rows that the other file has too, in the first file's order
+
+    @property
+    def unmatched_rows(self) -> int:
+        return 0 if self.order is None else self.stored_rows - len(self.order)
+
+    def column(self, name: str, other: Tensor) -> Column:
+        """In the same form as `other`, where that is only a matter of how it is stored."""
+        tensor = self.tensors[name]
+        needs_rows = self.order is not None and tensor.shape[:1] != (self.stored_rows,)
+        is_other_a_list = isinstance(other, RaggedTensor) and len(tensor.shape) == len(other.shape) - 1
+        if needs_rows or is_other_a_list:
+            tensor = self._cut_into_rows(tensor)
+        elif isinstance(tensor, RaggedTensor) and not isinstance(other, RaggedTensor):
+            with suppress(InputError):
+                tensor = tensor.dense() if len(tensor.shape) == len(other.shape) else tensor
+        if not tensor.shape and tensor.dtype.kind != "unsupported":
+            tensor = tensor.reshape((1,))
+        if self.order is not None and tensor.shape[:1] == (self.stored_rows,):
+            return Column(name, tensor, len(self.order), self.order)
+        return Column(name, tensor, tensor.shape[0] if tensor.shape else 0)
+
+    def _cut_into_rows(self, tensor: Tensor) -> Tensor:
+        """If it is packed."""
+        if OFFSETS not in self.tensors or self.tensors[OFFSETS].dtype.kind != "integer":
+            return tensor
+        offsets = self.tensors[OFFSETS].values().astype("i8")
+        spans_it = offsets.ndim == 1 and offsets.size and (offsets[0], offsets[-1]) == (0, *tensor.shape[:1])
+        is_packed = spans_it and (np.diff(offsets) >= 0).all() and tensor.dtype.storage
+        return PackedTensor(tensor.row_major(), offsets) if is_packed else tensor
+
+
 def compare(sources: Sequence[Source], tolerance: float, on: Sequence[str]) -> Comparison:
-    left, right = (_tensors(source, on) for source in sources)
-    pairs = [(name, name) for name in left if name in right]
-    floats = [[name for name, tensor in some.items() if tensor.dtype.kind == "float"] for some in (left, right)]
-    if len(floats[0]) == len(floats[1]) == 1 and floats[0] != floats[1]:
-        pairs = [(floats[0][0], floats[1][0]), *(pair for pair in pairs if pair[0] not in floats[0] + floats[1])]
-    only_in = (
-        [name for name in left if name not in dict(pairs)],
-        [name for name in right if name not in dict(pairs).values()],
-    )
-    orders, unmatched = _matched_rows(sources, (left, right), on) if on else (None, (0, 0))
+    left, right = map(_Side, _tensors(sources, on))
+    if on and list(on) != [BY_POSITION]:
+        left, right = _matched(sources, left.tensors, right.tensors, on)
+    pairs = _pairs(left.tensors, right.tensors)
     differences = []
-    for names in pairs:
-        tensors = _alike(left[names[0]], right[names[1]], left), _alike(right[names[1]], left[names[0]], right)
-        columns = [
-            _column(name, tensor, orders[side] if orders else None)
-            for side, (name, tensor) in enumerate(zip(names, tensors, strict=True))
-        ]
-        differences.append(_difference(names, columns[0], columns[1], tolerance))
-    return Comparison(differences, only_in, unmatched)
+    for ours, theirs in pairs.items():
+        columns = left.column(ours, right.tensors[theirs]), right.column(theirs, left.tensors[ours])
+        if ours != OFFSETS or left.order is None:  # matched rows are compared by their own lengths
+            differences.append(_difference(*columns, tolerance))
+    only_left = [name for name in left.tensors if name not in pairs]
+    only_right = [name for name in right.tensors if name not in pairs.values()]
+    return Comparison(differences, (only_left, only_right), (left.unmatched_rows, right.unmatched_rows))
 
 
-def _tensors(source: Source, ids: Sequence[str]) -> dict[str, Tensor]:
-    """In a CSV file, the columns NAME_0, NAME_1 and so on are one tensor."""
-    tensors = {entry.name: entry.tensor for entry in Catalog([source]).entries}
-    if source.format != "csv":
-        return tensors
-    for name in [name for name in tensors if name not in ("id", *ids)]:
-        with suppress(FileError):
-            tensors[name] = tensors[name].typed()
-    for stem in [match[1] for name in tensors if (match := re.fullmatch(r"(.+)_0", name)) and match[1] not in tensors]:
+def _pairs(left: Mapping[str, Tensor], right: Mapping[str, Tensor]) -> dict[str, str]:
+    """The names of the tensors to compare. Lone floating-point ones may have any."""
+    ours = [name for name, tensor in left.items() if tensor.dtype.kind == "float"]
+    theirs = [name for name, tensor in right.items() if tensor.dtype.kind == "float"]
+    pairs = {ours[0]: theirs[0]} if len(ours) == len(theirs) == 1 else {}
+    taken = {*pairs, *pairs.values()}
+    return pairs | {name: name for name in left if name in right and name not in taken}
+
+
+def _tensors(sources: Sequence[Source], on: Sequence[str]) -> list[dict[str, Tensor]]:
+    """All of a CSV file is text. It stays so in ids, and where the other file holds text."""
+    each = [{entry.name: entry.tensor for entry in Catalog([source]).entries} for source in sources]
+    texts = {ID, *on}
+    for source, tensors in zip(sources, each, strict=True):
+        if source.format != "csv":
+            texts |= {name for name, tensor in tensors.items() if tensor.dtype.kind == "text"}
+    for source, tensors in zip(sources, each, strict=True):
+        if source.format == "csv":
+            for name in tensors.keys() - texts:
+                with suppress(FileError):
+                    tensors[name] = tensors[name].typed()
+            _gather_vectors(tensors)
+    return each
+
+
+def _gather_vectors(tensors: dict[str, Tensor]) -> None:
+    """The columns NAME_0, NAME_1 and so on become one tensor."""
+    stems = [name.removesuffix("_0") for name in tensors if name.endswith("_0")]
+    for stem in [stem for stem in stems if stem and stem not in tensors]:
         columns: list[np.ndarray] = []
         while (name := f"{stem}_{len(columns)}") in tensors and tensors[name].dtype.kind != "text":
             columns.append(tensors.pop(name).values())
         if columns:
             tensors[stem] = tensor_of(np.stack(columns, 1))
-    return tensors
 
 
-def _matched_rows(
-    sources: Sequence[Source], tensors: Sequence[Mapping[str, Tensor]], on: Sequence[str]
-) -> tuple[list[tuple[np.ndarray, int]], tuple[int, int]]:
-    """For each file, the rows that both have and its number of rows; and how many the other lacks."""
-    ids = []
-    for source, some in zip(sources, tensors, strict=True):
-        if not (name := next((name for name in (*on, "id") if name in some), None)):
-            raise InputError(
-                f"it has no ids named {' or '.join(on)}", "`fusecli inspect` shows its tensors.", source.path
-            )
+def _matched(
+    sources: Sequence[Source], left: Mapping[str, Tensor], right: Mapping[str, Tensor], on: Sequence[str]
+) -> tuple[_Side, _Side]:
+    """Without their ids, which would agree whatever else the files hold."""
+    indexes, rest = [], []
+    for source, tensors in zip(sources, (left, right), strict=True):
+        if not (ids := next((name for name in (*on, ID) if name in tensors), None)):
+            cause = f"it has no ids named {' or '.join(on)}"
+            raise InputError(cause, "`fusecli inspect` shows its tensors.", source.path)
         with blame_file(source.path):
-            ids.append(as_texts(some[name], name))
-        index = index_of(ids[-1], name, source.path)
-    positions = positions_in(index, ids[0])
+            indexes.append(index_of(as_texts(tensors[ids], ids), ids, source.path))
+        rest.append({name: tensor for name, tensor in tensors.items() if name != ids})
+    positions = np.array([indexes[1].get(id, ABSENT) for id in indexes[0]], "i8")
     common = np.flatnonzero(positions != ABSENT)
-    return [(common, len(ids[0])), (positions[common], len(ids[1]))], (
-        len(ids[0]) - len(common),
-        len(ids[1]) - len(common),
-    )
+    return _Side(rest[0], len(indexes[0]), common), _Side(rest[1], len(indexes[1]), positions[common])
 
 
-def _alike(tensor: Tensor, other: Tensor, beside: Mapping[str, Tensor]) -> Tensor:
-    """In the same form as `other`, where that is only a matter of how it is stored."""
-    if isinstance(other, RaggedTensor) and "offsets" in beside and len(tensor.shape) == len(other.shape) - 1:
-        offsets = beside["offsets"].values().astype("i8")
-        if offsets.ndim == 1 and offsets[:1] == 0 and offsets[-1] == tensor.shape[0] and (np.diff(offsets) >= 0).all():
-            return PackedTensor(tensor.row_major(), offsets)
-    if (
-        isinstance(tensor, RaggedTensor)
-        and not isinstance(other, RaggedTensor)
-        and len(tensor.shape) == len(other.shape)
-    ):
-        with suppress(InputError):
-            return tensor.dense()
-    return (
-        tensor
-        if tensor.shape
-        else tensor.reshape((1,))
-        if tensor.dtype.storage or tensor.dtype.kind == "text"
-        else tensor
-    )
+def _difference(left: Column, right: Column, tolerance: float) -> Difference:
+    def stored(row: int | None) -> int | None:
+        """As the first file numbers it."""
+        return row if row is None or left.order is None else int(left.order[row])
 
-
-def _column(name: str, tensor: Tensor, matched: tuple[np.ndarray, int] | None) -> Column:
-    if matched and tensor.shape[:1] == matched[1:]:
-        return Column(name, tensor, len(matched[0]), matched[0])
-    return Column(name, tensor, tensor.shape[0] if tensor.shape else 0)
-
-
-def _difference(names: tuple[str, str], left: Column, right: Column, tolerance: float) -> Difference:
-    kinds = {left.dtype.kind, right.dtype.kind}
+    kinds, differs = {left.dtype.kind, right.dtype.kind}, Difference((left.name, right.name), left.shape, agrees=False)
     if left.shape != right.shape:
-        return Difference(names, left.shape, False, obstacle=f"the other is {shape_text(right.shape)}")
+        return differs._replace(obstacle=f"the other is {shape_text(right.shape)}")
     if not kinds <= {"float", "integer"} and not kinds <= {"text", "integer"}:
-        return Difference(
-            names, left.shape, False, obstacle=f"{left.dtype.name} can't be compared with {right.dtype.name}"
-        )
+        return differs._replace(obstacle=f"{left.dtype.name} can't be compared with {right.dtype.name}")
     if "text" in kinds:
-        differing = np.flatnonzero(left.texts() != right.texts())
-        return Difference(
-            names, left.shape, not differing.size, worst_row=int(differing[0]) if differing.size else None
-        )
+        rows = np.flatnonzero(left.texts() != right.texts())
+        return differs._replace(worst_row=stored(int(rows[0]))) if rows.size else differs._replace(agrees=True)
     gaps = _Gaps()
     try:
         for piece in _ragged_pieces(left, right) if isinstance(left.tensor, RaggedTensor) else _pieces(left, right):
             gaps.add(*piece)
     except _UnequalRows as unequal:
-        return Difference(names, left.shape, False, worst_row=unequal.args[0], obstacle="its rows differ in length")
-    error = gaps.largest_gap / gaps.largest_value if gaps.largest_value else gaps.largest_gap
-    agrees = error <= tolerance if "float" in kinds else not gaps.largest_gap
-    row = gaps.worst_row if left.order is None or gaps.worst_row is None else int(left.order[gaps.worst_row])
-    return Difference(names, left.shape, agrees, error, gaps.lowest_cosine() if len(left.shape) > 1 else None, row)
+        return differs._replace(worst_row=stored(unequal.args[0]), obstacle="its rows differ in length")
+    error = gaps.largest_gap / (gaps.largest_value or 1)
+    return differs._replace(
+        agrees=error <= (tolerance if "float" in kinds else 0),
+        error=error,
+        cosine=gaps.lowest_cosine() if len(left.shape) > 1 else None,
+        worst_row=stored(gaps.worst_row),
+    )
 
 
 class _UnequalRows(Exception):
@@ -195,32 +216,30 @@ class _Gaps:
     def __init__(self) -> None:
         self.largest_gap = self.largest_value = 0.0
         self.worst_row: int | None = None
+        self._unit = 0.0  # in which products neither overflow nor vanish
         self._cosine, self._last_row, self._last_products = 1.0, -1, np.zeros((3, 1))
 
+    @np.errstate(all="ignore")
     def add(self, first_row: int, counts: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> None:
         if not ours.size:
             return
-        with np.errstate(all="ignore"):
-            a, b = ours.astype("f8"), theirs.astype("f8")
-            gaps = abs(a - b)
-            if ours.dtype.kind != "f" and theirs.dtype.kind != "f":  # large integers may be equal only as floats
-                gaps = np.maximum(gaps, ours != theirs)
-            elif not np.isfinite(gaps.max()):  # NaN and infinity agree only with their like, and have no size
-                is_finite, is_same = np.isfinite(a) & np.isfinite(b), (a == b) | (np.isnan(a) & np.isnan(b))
-                gaps, a, b = (
-                    np.where(is_finite, gaps, np.where(is_same, 0, np.inf)),
-                    np.where(is_finite, a, 0),
-                    np.where(is_finite, b, 0),
-                )
-            self.largest_value = max(self.largest_value, a.max(), -a.min(), b.max(), -b.min())
-            if (gap := float(gaps.max())) > self.largest_gap:
-                self.largest_gap, self.worst_row = (
-                    gap,
-                    first_row + int(np.searchsorted(np.cumsum(counts), gaps.argmax(), "right")),
-                )
-            products = np.stack(
-                [np.add.reduceat(x * y, starts_of(counts)[counts > 0]) for x, y in ((a, b), (a, a), (b, b))]
-            )
+        a, b = ours.astype("f8"), theirs.astype("f8")
+        gaps = abs(a - b)
+        if ours.dtype.kind != "f" and theirs.dtype.kind != "f":  # large integers may be equal only as floats
+            gaps = np.maximum(gaps, ours != theirs)
+        elif not np.isfinite(gaps.max()):  # NaN and infinity agree only with their like, and have no size
+            is_odd, is_same = ~np.isfinite(a) | ~np.isfinite(b), (a == b) | (np.isnan(a) & np.isnan(b))
+            gaps[is_odd] = np.where(is_same[is_odd], 0, np.inf)
+            a[is_odd] = b[is_odd] = 0
+        self.largest_value = float(max(self.largest_value, a.max(), -a.min(), b.max(), -b.min()))
+        if (gap := float(gaps.max())) > self.largest_gap:
+            self.largest_gap = gap
+            self.worst_row = first_row + int(np.searchsorted(np.cumsum(counts), gaps.argmax(), "right"))
+        self._unit = self._unit or self.largest_value
+        a /= self._unit or 1
+        b /= self._unit or 1
+        starts = starts_of(counts)[counts > 0]
+        products = np.stack([np.add.reduceat(x * y, starts) for x, y in ((a, b), (a, a), (b, b))])
         # A long row comes in several pieces, so the last one's products wait for the next.
         if first_row == self._last_row:
             products[:, :1] += self._last_products
