@@ -14,6 +14,7 @@ from fusecli.rows.feature import Feature
 from fusecli.rows.layouts import layout_choice
 from fusecli.rows.options import BY_POSITION, Selection
 from fusecli.rows.steps import ABSENT
+from fusecli.rows.table import Table
 
 ID = "id"
 
@@ -102,11 +103,28 @@ class Aligner:
         joins_by_id = bool(self._names)
         if not joins_by_id and not self._selection.on:
             self._refuse_differing_ids()
-        matched = [*range(1, catalog.inputs if joins_by_id else 0), *range(catalog.inputs, len(catalog.sources))]
+        matched = list(range(1, catalog.inputs)) if joins_by_id else []
+        if self._selection.table and self._pairs_table_by_position():
+            self._check_table_rows(self._selection.table, next(iter(stored_rows.values())))
+        elif self._selection.table:
+            matched.append(catalog.inputs)
         if not matched and not joins_by_id and not any(source.is_stand_in for source in catalog.sources):
             ids = next(filter(None, map(self._ids, self._features)), None)
             return Alignment(next(iter(stored_rows.values())), stored_rows, ids=ids)
         return self._match(matched, stored_rows)
+
+    def _pairs_table_by_position(self) -> bool:
+        """Beside --join, `--on position` may be meant for the inputs alone, so ids win where both sides have them."""
+        is_asked_for = bool(self._selection.on) and not self._names
+        return is_asked_for and not (self._ids(0) and self._ids(self._catalog.inputs))
+
+    def _check_table_rows(self, table: Table, rows: int) -> None:
+        if len(table.file_ids) > 1:
+            cause = f"--on position can't share the rows of {table.path} among {len(table.file_ids):,} files"
+            raise InputError(cause, "Give the table a column of ids, or merge the files first.")
+        for length in {tensor.shape[0] for tensor in table.source.tensors.values() if tensor.shape} - {rows}:
+            cause = f"it has {counted(rows, 'row')}, and {table.path} has {counted(length, 'row')}"
+            raise InputError(cause, "--on position needs as many in both.")
 
     def _match(self, origins: Sequence[int], stored_rows: dict[int, int]) -> Alignment:
         catalog, first = self._catalog, self._needed_ids(0)
@@ -171,9 +189,11 @@ class Aligner:
         ]
         if (feature := self._features.get(origin)) and feature.axes == "BD" and not feature.layout:
             choices.append(layout_choice("TD"))
+        if (table := self._selection.table) and len(table.file_ids) == 1 and not self._selection.on:
+            choices.append(Choice(("--on", BY_POSITION), "the table has the same rows in the same order"))
+        others = f" (it has {listed(entry.own_name for entry in beside)})" if beside else ""
         raise InputError(
-            f"it has no ids named {' or '.join(dict.fromkeys([*self._names, ID]))} to match its rows by "
-            f"(it has {listed(entry.own_name for entry in beside)})",
+            f"it has no ids named {' or '.join(dict.fromkeys([*self._names, ID]))} to match its rows by{others}",
             "--on takes the names of all inputs' ids, separated by commas.",
             self._catalog.sources[origin].path,
             choices[:4],

@@ -90,7 +90,8 @@ def per_row(tensor: Tensor, name: str, flag: str, rows: int, is_one_sample: bool
     """`tensor` with its input's `rows` as the first axis."""
     if tensor.dtype.kind != "text" and not tensor.dtype.storage:
         raise InputError(
-            f"{flag} can't read {name}, which is of type {tensor.dtype.name}", "Save it as numbers or text."
+            f"{flag} can't read {name}, which is of type {tensor.dtype.name}",
+            "Save it as numbers, or as one text for each row.",
         )
     tensor = tensor.dense() if isinstance(tensor, RaggedTensor) else tensor
     if tensor.shape[:1] == (rows,):
