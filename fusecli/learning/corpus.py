@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusecli.base.errors import Choice, FileError, InputError
-from fusecli.base.text import shape_text
+from fusecli.base.text import counted, shape_text
 from fusecli.batch.discovery import Found
 from fusecli.batch.merge import SameRecipes
 from fusecli.batch.run import survey
@@ -20,11 +20,12 @@ from fusecli.learning.targets import Targets, as_targets, read_target
 from fusecli.rows.catalog import Catalog
 from fusecli.rows.contents import Arrange, Contents, read_contents
 from fusecli.rows.feature import Feature
-from fusecli.rows.ids import row_notes
+from fusecli.rows.ids import row_notes, shown
 from fusecli.rows.kept import Column
 from fusecli.rows.mask_names import words_of
 from fusecli.rows.options import Selection
 from fusecli.rows.selection import Needs
+from fusecli.rows.steps import ABSENT
 
 _GROUP_WORDS = {"episode", "group", "subject", "patient", "speaker"}
 
@@ -67,6 +68,7 @@ class Corpus:
         self.recipes = SameRecipes(selection.allow_mixed)
         self.first_rows, self.dropped_rows = [0], 0
         self._stamps: list[object] = []
+        self._is_table_row_taken: np.ndarray | None = None
 
     def read(self, visit: Callable[[Contents], None]) -> None:
         """Open each input in turn, for its labels and for `visit`."""
@@ -89,6 +91,7 @@ class Corpus:
                     columns["--split"].append(stated_parts(named["--split"].texts(), named["--split"].name))
                 if "--groups" in named:
                     columns["--groups"].append(_group_ids(named["--groups"]))
+                self._refuse_ids_seen_before(contents)
                 self._note(contents)
                 visit(contents)
         joined = {flag: np.concatenate(parts) for flag, parts in columns.items()}
@@ -96,6 +99,23 @@ class Corpus:
         self.splitter = Splitter(
             self.targets, labelling.split, joined.get("--split"), joined.get("--groups"), labelling.seed
         )
+
+    def _refuse_ids_seen_before(self, contents: Contents) -> None:
+        """If each shard numbers its rows from 0, all would get the labels of the first."""
+        alignment = contents.alignment
+        if not alignment.ids or (order := alignment.order_of(contents.catalog.inputs)) is None:
+            return
+        if self._is_table_row_taken is None:
+            self._is_table_row_taken = np.zeros(alignment.table_rows, bool)
+        rows = np.flatnonzero(order != ABSENT)
+        if (repeated := rows[self._is_table_row_taken[order[rows]]]).size:
+            ids = Column(alignment.ids.name, alignment.ids.tensor, alignment.rows, alignment.order_of(0))
+            raise InputError(
+                f"{ids.name} holds {counted(len(repeated), 'id')} that an earlier input has too, "
+                f"first {shown(ids.texts()[repeated[0]])}",
+                "Give each row of the run an id of its own, or name other ids with --on.",
+            )
+        self._is_table_row_taken[order[rows]] = True
 
     def _note(self, contents: Contents) -> None:
         alignment = contents.alignment
