@@ -44,8 +44,6 @@ class Splitter:
         self, targets: Targets, kind: str | None, stated: np.ndarray | None, groups: np.ndarray | None, seed: int
     ) -> None:
         rows = len(targets.values)
-        if rows < 2:
-            raise InputError(f"training and scoring need a row each, and the inputs have {rows}", "Give more rows.")
         self._kind, self._stated, self._seed, self._has_groups = kind, stated, seed, groups is not None
         self._strata = targets.values if targets.classes and kind != "last" else np.zeros(rows, "i8")
         self._groups = np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1]

@@ -53,32 +53,30 @@ def read_target(column: Column, task: str | None) -> np.ndarray:
 
 def as_targets(values: np.ndarray, name: str, task: str | None) -> Targets:
     """`values` are those of all files."""
+    if len(values) < 2:
+        raise InputError(f"training and scoring need a row each, and the inputs have {len(values)}", "Give more rows.")
+    if (values == values[0]).all():
+        raise InputError(
+            f"the target {name} is the same in every row, so there is nothing to predict", "Check --target."
+        )
     if task == "regress" or (values.dtype.kind == "f" and task is None):
-        table = values.astype("f8").reshape(len(values), int(np.prod(values.shape[1:])))
+        table = values.astype("f8").reshape(len(values), -1)
         return Targets(table, is_scalar=values.ndim == 1, is_float64=values.dtype == np.float64)
     distinct, classes = np.unique(values, return_inverse=True)
-    is_numbered = (
-        values.dtype.kind in "biu" and len(values) > 0 and distinct[0] >= 0 and int(distinct[-1]) < limits.CLASSES
-    )
-    count = int(distinct[-1]) + 1 if is_numbered else len(distinct)
-    if task is None and len(values) > 1 and len(values) < _FEWEST_ROWS_PER_CLASS * count:
-        amounts = [Choice(("--task", "regress"), "they are amounts")] if is_numbered else []
-        raise InputError(
-            f"the target {name} would give {count:,} classes for {len(values):,} rows",
-            choices=[*amounts, Choice(("--task", "classify"), "they really are classes")],
-        )
-    if count > limits.CLASSES:
-        raise InputError(
-            f"the target {name} has {count:,} classes, over the limit of {limits.CLASSES:,}", "Join rare ones."
-        )
-    if len(distinct) == 1 and len(values) > 1:
-        raise InputError(
-            f"the target {name} is the same in every row, so there is nothing to tell apart", "Check --target."
-        )
-    if is_numbered:
+    if values.dtype.kind in "biu" and distinct[0] >= 0 and int(distinct[-1]) < limits.CLASSES:
+        count = int(distinct[-1]) + 1
+        if task is None and values.dtype != bool and len(values) < _FEWEST_ROWS_PER_CLASS * count:
+            amounts = Choice(("--task", "regress"), "they are amounts")
+            raise InputError(
+                f"the target {name} would give {count:,} classes for {len(values):,} rows",
+                choices=[amounts, Choice(("--task", "classify"), "they really are classes")],
+            )
         return Targets(values.astype("i8"), count)
-    names = [
-        value.decode(errors="replace") if isinstance(value, bytes) else f"{value:.15g}" for value in distinct.tolist()
-    ]
-    order = sorted(range(count), key=lambda i: natural_key(names[i]) if values.dtype.kind == "S" else i)
-    return Targets(np.argsort(order)[classes], count, [names[i] for i in order])
+    if len(distinct) > limits.CLASSES:
+        cause = f"the target {name} has {len(distinct):,} classes, over the limit of {limits.CLASSES:,}"
+        raise InputError(cause, "Join rare ones.")
+    if values.dtype.kind != "S":
+        return Targets(classes, len(distinct), [str(value).removesuffix(".0") for value in distinct])
+    names = [text.decode(errors="replace") for text in distinct.tolist()]
+    order = sorted(range(len(names)), key=lambda i: natural_key(names[i]))
+    return Targets(np.argsort(order)[classes], len(names), [names[i] for i in order])
