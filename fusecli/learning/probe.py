@@ -131,21 +131,8 @@ class Probe:
 
     def _score(self, predicted: np.ndarray) -> Score:
         """Rows that are alike make the folds differ by more than their own errors say, and then that counts."""
-        targets = self._task.targets
-        whole = score(predicted, np.concatenate(self._scored), targets, balanced=True)
-        if len(self._scored) < 2:
-            return whole
-        by_trial = np.split(predicted, np.cumsum([len(rows) for rows in self._scored])[:-1])
-        if targets.classes:
-            values = [
-                score(some, rows, targets, balanced=True).value
-                for some, rows in zip(by_trial, self._scored, strict=True)
-            ]
-        else:  # the targets' variance is 1 over all rows, where a fold's own may be anything
-            values = [
-                np.mean((some - targets.values[rows]) ** 2) for some, rows in zip(by_trial, self._scored, strict=True)
-            ]
-        return whole._replace(error=max(whole.error, float(np.std(values, ddof=1)) / math.sqrt(len(values))))
+        task, rows = self._task, np.concatenate(self._scored)
+        return score(predicted, task.targets.values[rows], True, [task.parts[rows], self.corpus.splitter.groups[rows]])
 
     def _baseline(self) -> float:
         task = self._task

@@ -46,13 +46,13 @@ class Splitter:
         rows = len(targets.values)
         self._kind, self._stated, self._seed, self._has_groups = kind, stated, seed, groups is not None
         self._strata = targets.values if targets.classes and kind != "last" else np.zeros(rows, "i8")
-        self._groups = np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1]
+        self.groups = np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1]
         if stated is not None and TRAIN not in stated:
             raise InputError("the split has no train rows", "Check its column.")
         if stated is not None and groups is not None:
-            parts_of_groups = np.unique(self._groups * 3 + stated) // 3
+            parts_of_groups = np.unique(self.groups * 3 + stated) // 3
             if (shared := parts_of_groups[1:][np.diff(parts_of_groups) == 0]).size:
-                first = shown(groups[self._groups == shared[0]][0])
+                first = shown(groups[self.groups == shared[0]][0])
                 raise InputError(
                     f"the split cuts {counted(len(np.unique(shared)), 'group')} in two, first {first}",
                     "Its scores would be too good. Correct the split, or drop one of --split and --groups.",
@@ -61,7 +61,7 @@ class Splitter:
     def _places(self, rows: np.ndarray) -> np.ndarray:
         """For each of some rows, how far through its class it lies, between 0 and 1. A group's rows lie together."""
         _, firsts, group, sizes = np.unique(
-            self._groups[rows], return_index=True, return_inverse=True, return_counts=True
+            self.groups[rows], return_index=True, return_inverse=True, return_counts=True
         )
         strata = self._strata[rows[firsts]]
         if (strata[group] != self._strata[rows]).any():  # groups that mix classes can't be shared out class by class
@@ -77,8 +77,8 @@ class Splitter:
     def _held_out(self, rows: np.ndarray, share: float) -> np.ndarray:
         """About that share of `rows`; none if they are all one group."""
         places = self._places(rows)
-        order = np.lexsort((self._groups[rows], places))
-        boundaries = np.flatnonzero(np.diff(self._groups[rows[order]])) + 1
+        order = np.lexsort((self.groups[rows], places))
+        boundaries = np.flatnonzero(np.diff(self.groups[rows[order]])) + 1
         if not boundaries.size:
             return rows[:0]
         return rows[order[boundaries[abs(boundaries - len(rows) * (1 - share)).argmin()] :]]
@@ -92,14 +92,14 @@ class Splitter:
 
     def for_training(self, validation_share: float) -> np.ndarray:
         """TRAIN, VALIDATION or TEST for each row."""
-        parts = np.full(len(self._groups), TRAIN) if self._stated is None else self._stated.copy()
+        parts = np.full(len(self.groups), TRAIN) if self._stated is None else self._stated.copy()
         if VALIDATION not in parts:
             parts[self._needed_held_out(np.flatnonzero(parts == TRAIN), validation_share)] = VALIDATION
         return parts
 
     def for_probing(self) -> tuple[np.ndarray, list[Trial]]:
         """A part for each row, or -1; and the trials, each of which scores one part."""
-        rows, stated = np.arange(len(self._groups)), self._stated
+        rows, stated = np.arange(len(self.groups)), self._stated
         if stated is None and self._kind != "last":
             folds, parts = np.unique((self._places(rows) * FOLDS).astype(int), return_inverse=True)
             if (count := len(folds)) > 1:

@@ -131,9 +131,9 @@ class Trainer:
             predicted = self._standardiser.undo(predicted)
             loss = float(np.mean((predicted - targets.values[rows]) ** 2))
         baseline = baseline_prediction(targets, np.flatnonzero(self._parts == TRAIN), len(rows))
-        return Evaluation(
-            len(rows), loss, score(predicted, rows, targets, False), score(baseline, rows, targets, False).value
-        )
+        actual, groups = targets.values[rows], self._examples.corpus.splitter.groups[rows]
+        found = score(predicted, actual, balanced=False, clusterings=[groups])
+        return Evaluation(len(rows), loss, found, score(baseline, actual, balanced=False).value)
 
     def _saved_model(self) -> Model:
         """Standardising is folded into the projections and the head, so the weights take and give the files' units."""
