@@ -46,8 +46,10 @@ class Task(NamedTuple):
             standardise = standardiser_of([targets.values], targets.values.shape[1])
             targets = targets._replace(values=standardise(targets.values).astype("f8"))  # which changes no R squared
             return cls(targets, parts, trials, np.ones(len(parts), "f4"), targets.values.astype("f4"))
-        _, classes, counts = np.unique(targets.values, return_inverse=True, return_counts=True)
-        weights = (len(parts) / (len(counts) * counts[classes])).astype("f4")
+        distinct, classes = np.unique(targets.values, return_inverse=True)
+        is_seen = np.isin(parts, [part for trial in trials for part in trial.training])
+        counts = np.bincount(classes[is_seen], minlength=len(distinct)).clip(1)
+        weights = (counts.mean() / counts[classes]).astype("f4")
         return cls(targets._replace(values=classes, classes=len(counts)), parts, trials, weights, classes)
 
     def outputs(self, rows: np.ndarray) -> np.ndarray:
@@ -58,8 +60,11 @@ class Task(NamedTuple):
             else self.wanted[rows]
         )
 
-    def predictions(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs.argmax(1) if self.targets.classes else outputs
+    def predictions(self, outputs: np.ndarray, mean_output: np.ndarray) -> np.ndarray:
+        """Whole groups leave the classes unequal in training, and a weak model would always give the commonest."""
+        if not self.targets.classes:
+            return outputs
+        return np.divide(outputs, mean_output, out=np.full(outputs.shape, -np.inf), where=mean_output > 0).argmax(1)
 
     def rows_in(self, parts: Sequence[int]) -> np.ndarray:
         return np.flatnonzero(np.isin(self.parts, parts))
@@ -172,10 +177,10 @@ class _Primal:
             halves.append(half_solved - along @ np.linalg.solve(gram, along.T @ half_solved).astype(self._dtype))
         coefficients = factor.backward(np.concatenate(halves, 1))
         intercepts = (np.tile(sums.y, len(halves)) - sums.x @ coefficients) / sums.weight
-        by_block = [
-            [self._task.predictions(outputs) for outputs in np.split(x @ coefficients + intercepts, len(halves), 1)]
-            for _, x in self._rows_of(trial.scored)
-        ]
+        by_block = []
+        for _, x in self._rows_of(trial.scored):
+            each = np.split(x @ coefficients + intercepts, len(halves), 1)
+            by_block.append([self._task.predictions(outputs, sums.y / sums.weight) for outputs in each])
         return [np.concatenate(predictions) for predictions in zip(*by_block, strict=True)]
 
     def _penalty(self, trial: Trial) -> float:
@@ -260,4 +265,5 @@ class _Dual:
 
         penalty = width / count if trial.tuning is None else choose_penalty(loss, width / count)
         kernels = (kernel - part for part in [0, *(each if self._without_each else ())])
-        return [task.predictions(predicted(one, len(training), len(one), penalty)) for one in kernels]
+        mean_output = weights @ outputs / weights.sum()
+        return [task.predictions(predicted(one, len(training), len(one), penalty), mean_output) for one in kernels]
