@@ -13,7 +13,7 @@ from fusecli.cli.command import Group
 from fusecli.cli.console import Cell, Printer, print_json
 from fusecli.cli.label_options import Labelled
 from fusecli.cli.options import Force, Report, Threads, option
-from fusecli.cli.probe_command import aggregate_command
+from fusecli.cli.probe_command import aggregate_command, best_to_aggregate
 from fusecli.cli.progress import Bar
 from fusecli.cli.reading_options import Read
 from fusecli.cli.report import masks_text
@@ -66,7 +66,9 @@ def command(
         probed = probe.run(lambda stage, share: bar.update(share, stage))
     if plot:
         probe_plot.draw(plot, probed)
-    pasted = shell_words(aggregate_command(probed, reading, recipe, labelling.target, found.batch))
+    if (chosen := best_to_aggregate(probed, recipe)) is not probed.candidates[0]:
+        probed.notes.append(f"the command is for the best that aggregate can give: {listed(chosen.features)}")
+    pasted = shell_words(aggregate_command(chosen, probed, reading, recipe, labelling, found.batch))
     if reporting.json:
         candidates = [
             {"features": one.features, "mode": one.mode, "score": one.score.value, "error": one.score.error}

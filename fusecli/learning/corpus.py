@@ -53,6 +53,7 @@ class Corpus:
     targets: Targets
     splitter: Splitter
     features: list[Feature]  # the first file's, to describe all by
+    has_same_names = True  # in every file, which a lone tensor needn't
 
     def __init__(
         self, found: Found, selection: Selection, labelling: Labelling, needs: Needs, arrange: Arrange | None = None
@@ -83,6 +84,7 @@ class Corpus:
                 elif form != first_form:
                     cause = f"it holds {form}, but {self.jobs[0].label} holds {first_form}"
                     raise InputError(cause, "Use files with the same features; check --features and --layout.")
+                self.has_same_names &= [f.name for f in contents.features] == [f.name for f in self.features]
                 if labelling.split is None and labelling.groups is None:
                     _refuse_unused_groups(contents)
                 self.recipes.add(recipes_of(contents), job.label)

@@ -50,6 +50,7 @@ class Probed(NamedTuple):
     baseline: float
     candidates: list[Candidate]  # the best first
     features: list[Feature]
+    has_same_names: bool
     notes: list[str]
 
 
@@ -98,6 +99,7 @@ class Probe:
             self._baseline(),
             candidates,
             corpus.features,
+            corpus.has_same_names,
             [*corpus.notes, *dict.fromkeys(self._notes)],
         )
 
