@@ -48,11 +48,17 @@ class Pool(NamedTuple):
 
     def means(self) -> "Pool":
         """With each row's mean as its only token."""
-        sums = [
-            _NUMPY.sum_steps(tokens) / np.maximum(tokens.each_count, 1)[:, None].astype(tokens.values.dtype)
-            for tokens in self.features
-        ]
-        return self._replace(features=[Tokens(values, np.ones(len(values), "i8")) for values in sums])
+        return self._replace(features=[_mean_token(tokens) for tokens in self.features])
+
+
+def _mean_token(tokens: Tokens) -> Tokens:
+    """Added up in float64, since standardising would blow up the rounding in the mean of a constant column."""
+    counts, values = tokens.each_count, tokens.values
+    starts, means = starts_of(counts), np.empty((len(counts), values.shape[1]), values.dtype)
+    for rows in cut_by_cost(len(counts), counts * values.shape[1], _NUMPY.budget.tile):
+        own = values[starts[rows.start] :][: counts[rows].sum()].astype("f8")
+        means[rows] = _NUMPY.sum_steps(Tokens(own, counts[rows])) / np.maximum(counts[rows], 1)[:, None]
+    return Tokens(means, np.ones(len(means), "i8"))
 
 
 class Examples:

@@ -16,6 +16,7 @@ _PIECE_ELEMENTS = 1 << 17
 class Standardiser(NamedTuple):
     mean: np.ndarray
     scale: np.ndarray  # 1 for a constant column, which is only centred
+    is_constant: np.ndarray
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """In float32."""
@@ -23,8 +24,12 @@ class Standardiser(NamedTuple):
         centred /= self.scale.astype(values.dtype)
         return centred.astype("f4", copy=False)
 
+    @property
+    def deviation(self) -> np.ndarray:
+        return np.where(self.is_constant, 0, self.scale)
+
     def undo(self, values: np.ndarray) -> np.ndarray:
-        return values * self.scale + self.mean
+        return values * self.deviation + self.mean
 
 
 class Moments:
@@ -39,10 +44,11 @@ class Moments:
 
     def standardiser(self) -> Standardiser:
         totals = self._totals
-        if totals.count is None:
-            return Standardiser(np.zeros(self._columns), np.ones(self._columns))
-        deviation = np.sqrt(np.maximum(totals.squared_deviations / totals.count, 0))[0]
-        return Standardiser(totals.mean[0], np.where(deviation > 1e-13 * abs(totals.mean[0]), deviation, 1))
+        mean = deviation = np.zeros(self._columns)
+        if totals.count is not None:
+            mean, deviation = totals.mean[0], np.sqrt(np.maximum(totals.squared_deviations / totals.count, 0))[0]
+        is_constant = deviation <= 1e-13 * abs(mean)
+        return Standardiser(mean, np.where(is_constant, 1, deviation), is_constant)
 
 
 def standardiser_of(blocks: Iterable[np.ndarray], columns: int) -> Standardiser:

@@ -49,9 +49,16 @@ class Trainer:
         )
         self._wanted = self._standardiser(values) if self._standardiser else values
         self._fusion = _MODULES[start.weights.fusion].from_model(start)
+        self._ignore_constant_columns()
         self._head = nn.Linear(start.weights.result_width, self._targets.classes or values.shape[1])
         self._model = nn.ModuleList([self._fusion, self._head]).to(device)
         self._costs = self._activations_per_sample()
+
+    @torch.no_grad()
+    def _ignore_constant_columns(self) -> None:
+        """Their weights get no gradient, and in `fuse` a random one times a large constant would drown the rest."""
+        for i, standardiser in enumerate(self._inputs_standardisers):
+            self._fusion.get_parameter(f"projections.{i}.weight")[:, torch.from_numpy(standardiser.is_constant)] = 0
 
     def _activations_per_sample(self) -> np.ndarray:
         examples, model = self._examples, self._start
@@ -139,12 +146,12 @@ class Trainer:
         """Standardising is folded into the projections and the head, so the weights take and give the files' units."""
         storage = self._examples.dtype.storage
         tensors = {name: values.astype(storage) for name, values in self._fusion.as_model().weights.tensors.items()}
-        for i, (mean, scale) in enumerate(self._inputs_standardisers):
+        for i, (mean, scale, _) in enumerate(self._inputs_standardisers):
             weight = tensors[f"projections.{i}.weight"] = (tensors[f"projections.{i}.weight"] / scale).astype(storage)
             tensors[f"projections.{i}.bias"] = (tensors[f"projections.{i}.bias"] - weight @ mean).astype(storage)
         weight, bias = (parameter.detach().cpu().double().numpy() for parameter in (self._head.weight, self._head.bias))
         if self._standardiser:
-            weight, bias = weight * self._standardiser.scale[:, None], self._standardiser.undo(bias)
+            weight, bias = weight * self._standardiser.deviation[:, None], self._standardiser.undo(bias)
         head_storage = F64.storage if self._targets.is_float64 else "f4"
         tensors |= {"head.weight": weight.astype(head_storage), "head.bias": bias.astype(head_storage)}
         return self._start._replace(weights=Weights(tensors))
