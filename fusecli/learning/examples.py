@@ -96,9 +96,11 @@ class Examples:
             refuse_rows_without_keys(
                 [each[i] for i in others], names, lambda row: features[0].row_label(first_row + row)
             )
-        for i in [self.query] if list(self._fusions) == ["attention"] else range(len(features)):
-            if (row := each[i].first_empty_row) is not None and not features[i].frames:
-                raise empty_row_error(first_row + row, f"token in {features[i].name}")
+        needs_all = any(fusion != "attention" for fusion in self._fusions)
+        for i, (feature, steps) in enumerate(zip(features, each, strict=True)):
+            is_needed = needs_all or (i == self.query and not feature.frames)
+            if is_needed and (row := steps.first_empty_row) is not None:
+                raise empty_row_error(feature.row_label(first_row + row), f"token in {feature.name}")
 
     def prepare(self, is_training: np.ndarray, as_means: bool) -> list[Standardiser]:
         """From now on, pools hold tokens or their means, standardised as the training samples' are."""
