@@ -41,6 +41,7 @@ class FusionModule(nn.Module):
 
     fusion: ClassVar[str]
     projections: nn.ModuleList
+    pools_first = False  # each feature's mean over its real tokens is fused, as `fit` trains concat and MLP fusion
 
     def __init__(self, input_features: Sequence[str], output_name: str, hidden_dimension: int, dropout: float) -> None:
         super().__init__()
@@ -93,6 +94,10 @@ class FusionModule(nn.Module):
             rows_of_array(values, steps, None, OPS).read(0, steps.longest)
             for values, steps in zip(flat, each, strict=True)
         ]
+        if self.pools_first:
+            rows = tensors[0].shape[:2] if tensors[0].ndim == 4 else tensors[0].shape[:1]
+            self._result_shape = (*rows, self.output_dim)
+            return self.fuse_tokens(list(map(_mean_token, tokens))).values.reshape(self._result_shape)
         self._result_shape = (*tensors[leading].shape[:-1], self.output_dim)
         fused = self.fuse_tokens(tokens).packed
         return padded(fused, each[leading], flat[leading].shape[1], OPS).reshape(self._result_shape)
@@ -106,7 +111,7 @@ class FusionModule(nn.Module):
                 what = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
                 raise InputError(f"{name} is {what}, which can't be a feature", "Give a floating-point torch tensor.")
         shapes = [tensor.shape for tensor in tensors]
-        check_shapes(names, shapes, token_by_token=self.fusion != "attention")
+        check_shapes(names, shapes, token_by_token=self.fusion != "attention" and not self.pools_first)
         check_same_rows(names, shapes)
         if widths := self._widths():
             check_widths(names, [shape[-1] for shape in shapes], widths)
@@ -144,7 +149,7 @@ class FusionModule(nn.Module):
             name: tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True).numpy()
             for name, tensor in self.state_dict().items()
         }
-        training = Training(dropout=self._dropout, output_name=self.output_name)
+        training = Training(dropout=self._dropout, output_name=self.output_name, pools_first=self.pools_first)
         return Model(Weights(tensors), tuple(self.input_features), training=training, **self._settings())
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -159,6 +164,7 @@ class FusionModule(nn.Module):
             name: torch.from_numpy(values) for name, values in model.weights.tensors.items() if name not in HEAD_NAMES
         }
         module.to(state["projections.0.weight"].dtype).load_state_dict(state)
+        module.pools_first = model.training.pools_first
         return module
 
     @classmethod
@@ -173,6 +179,12 @@ class FusionModule(nn.Module):
             hint = "Load it with the class of that fusion: AttentionFusion, ConcatFusion or MLPFusion."
             raise InputError(f"it holds {model.weights.fusion} fusion", hint, os.fspath(path))
         return cls.from_model(model).eval()
+
+
+def _mean_token(tokens: Tokens) -> Tokens:
+    sums = OPS.sum_steps(tokens)
+    means = sums / OPS.from_host(tokens.each_count.clip(1)[:, None], sums)
+    return Tokens(means.to(tokens.values.dtype)[:, None])
 
 
 def _real_steps(name: str, feature: Tensor, mask: Any) -> Steps:

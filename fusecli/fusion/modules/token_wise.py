@@ -12,6 +12,7 @@ from fusecli.fusion.formula import Layer, TokenLayers, token_fusion, unchanged
 from fusecli.fusion.model import Model
 from fusecli.fusion.modules.base import OPS, FusionModule
 from fusecli.fusion.weights import Weights, mlp_layers
+from fusecli.rows.padding import empty_row_error
 from fusecli.rows.steps import Steps, steps_in_all
 
 _ACTIVATIONS = {"gelu": nn.GELU, "relu": nn.ReLU, "silu": nn.SiLU, "tanh": nn.Tanh}
@@ -22,7 +23,12 @@ class _TokenFusion(FusionModule):
         return unchanged
 
     def _steps_to_read(self, each: list[Steps], frames: int, zero_empty_rows: bool) -> tuple[list[Steps], int]:
-        return [steps_in_all(each)] * len(each), 0
+        if not self.pools_first:
+            return [steps_in_all(each)] * len(each), 0
+        for name, steps in zip(self.input_features, each, strict=True):
+            if not zero_empty_rows and (row := steps.first_empty_row) is not None:
+                raise empty_row_error(row // frames, f"token in {name}")
+        return each, 0
 
     def fuse_tokens(self, features: Sequence[Tokens]) -> Tokens:
         layers = TokenLayers(list(self.projections), self._finish())
