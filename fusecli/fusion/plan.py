@@ -178,9 +178,12 @@ class FusionPlan(Plan):
     def _notes(self) -> list[str]:
         model, saved, design = self.model, self.checkpoint.saved, self.fusion.design
         notes = [f"weights: {self.fusion.source}" + (", untrained" if model.training.untrained else "")]
+        owners = dict.fromkeys(("query", "heads", "residual", "norm"), "attention") | {"activation": "mlp"}
+        given = [name for name in owners if getattr(design, name) is not None]
+        if idle := [f"--{name}" for name in given if owners[name] != model.weights.fusion]:
+            notes.append(f"{listed(idle)}: {model.weights.fusion} fusion has no such setting")
         if model.weights.fusion != "attention":
-            idle = [f"--{name}" for name in ("query", "heads", "residual", "norm") if getattr(design, name) is not None]
-            return [*notes, f"{listed(idle)}: only attention has such settings"] if idle else notes
+            return notes
         if saved and model.query != saved.query:
             notes.append(f"--query {self.query.name} overrides the recorded query, {model.features[saved.query]}")
         if saved and model.residual != saved.residual:

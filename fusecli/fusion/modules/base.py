@@ -47,6 +47,8 @@ class FusionModule(nn.Module):
         super().__init__()
         if isinstance(input_features, str) or not 0 < len(input_features) == len(set(input_features)):
             raise UsageError(f"input_features can't be {input_features!r}", "Give a list of different names.")
+        if hidden_dimension < 1:
+            raise UsageError(f"hidden_dimension can't be {hidden_dimension}", "Give a width from 1 on.")
         if not 0 <= dropout <= 1:
             raise UsageError(f"dropout can't be {dropout}", "Give a probability.")
         self.input_features, self.output_name = list(input_features), output_name

@@ -63,8 +63,9 @@ class MLPFusion(_TokenFusion):
         super().__init__(input_features, output_name, hidden_dimension, dropout)
         if activation_name not in _ACTIVATIONS:
             raise UsageError(f"activation_name can't be {activation_name!r}", f"Give one of {listed(_ACTIVATIONS)}.")
-        if not mlp_hidden_dims:
-            raise UsageError("mlp_hidden_dims is empty", "Give the width of each layer, or use ConcatFusion.")
+        if min(mlp_hidden_dims, default=0) < 1:
+            cause = f"mlp_hidden_dims can't be {mlp_hidden_dims}"
+            raise UsageError(cause, "Give the width of each layer, or use ConcatFusion.")
         self.activation_name, self.output_dim = activation_name, hidden_dimension * len(input_features)
         self._add_projections()
         layers = nn.Sequential()
