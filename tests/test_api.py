@@ -310,6 +310,20 @@ def test_values_and_gradients_in_training_match_torch(device, dropout, has_paddi
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("most_scores", [1 << 25, 0], ids=["kept", "made-again"])
+def test_long_rows_train_in_tiles_as_they_would_whole(monkeypatch, most_scores):
+    """The dropout is too small to drop anything."""
+    module, _, _ = trained(dropout=1e-12)
+    features = [torch.randn(2, 70, width, generator=torch.Generator().manual_seed(0)) for width in (5, 6, 7)]
+    masks, found = {"b": np.arange(70) < np.array([[60], [70]])}, []
+    for tile_scores in (1 << 20, 1):
+        monkeypatch.setattr("fusecli.fusion.modules.attention.TILE_SCORES", tile_scores)
+        monkeypatch.setattr("fusecli.fusion.modules.attention.MOST_SCORES", most_scores)
+        fused = module.train()(features, masks)
+        found.append([fused, *torch.autograd.grad(fused.sin().sum(), list(module.parameters()))])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
 @on_devices
 def test_a_row_without_keys_is_an_error_or_has_no_attention_term(device):
     module, weights, features = trained("frames")

@@ -13,7 +13,6 @@ from fusecli.backends.attention import Rectangle, by_rectangle
 from fusecli.backends.base import Tokens
 from fusecli.backends.tokens import end_to_end
 from fusecli.base.errors import UsageError
-from fusecli.base.slicing import cut
 from fusecli.fusion.formula import NORM_EPSILON, AttentionLayers, Layer, attention_fusion, chain, nothing, unchanged
 from fusecli.fusion.model import Model, query_position
 from fusecli.fusion.modules.base import IN_PYTHON, OPS, FusionModule
@@ -23,6 +22,8 @@ from fusecli.rows.steps import Steps
 
 # With dropout, torch's CPU kernel keeps all scores for the backward pass. Past so many, they are made again instead.
 MOST_SCORES = 1 << 25
+# It also makes several arrays of all scores, which is three times as fast in tiles that stay in the cache.
+TILE_SCORES, _FEWEST_QUERIES = 1 << 20, 32
 
 
 class AttentionFusion(FusionModule):
@@ -102,12 +103,13 @@ class AttentionFusion(FusionModule):
         if rectangle.real_keys is not None:
             real = torch.from_numpy(rectangle.real_keys[:, None, None]).to(q.device)
         kernel = partial(functional.scaled_dot_product_attention, attn_mask=real, dropout_p=dropout)
-        spans = cut(q.shape[2], MOST_SCORES // k[..., 0].numel()) if dropout and q.device.type == "cpu" else ()
-        if len(spans) > 1:
-            mixed = torch.cat([checkpoint(kernel, q[:, :, span], k, v, use_reentrant=False) for span in spans], 2)
-        else:
-            mixed = kernel(q, k, v)
-        return [mixed.transpose(1, 2).flatten(2)]
+        scores_per_query = k[..., 0].numel()
+        scores = scores_per_query * q.shape[2]
+        if not dropout or q.device.type != "cpu" or scores <= 4 * TILE_SCORES:
+            return [kernel(q, k, v).transpose(1, 2).flatten(2)]
+        run = partial(checkpoint, kernel, use_reentrant=False) if scores > MOST_SCORES else kernel
+        tiles = q.split(max(_FEWEST_QUERIES, TILE_SCORES // scores_per_query), 2)
+        return [torch.cat([run(tile, k, v) for tile in tiles], 2).transpose(1, 2).flatten(2)]
 
     def _settings(self) -> dict[str, Any]:
         return {"query": self._query(), "heads": self.attention.num_heads, "residual": bool(self.use_residual)}
