@@ -134,9 +134,9 @@ class Marker:
 def test_a_checkpoints_code_is_never_run(marker, zipped):
     torch.save({"state_dict": STATE, "hook": marker}, "w.pt", _use_new_zipfile_serialization=zipped)
     for command in (["fuse", "in.safetensors", "--weights", "w.pt", *SETTINGS], ["inspect", "w.pt"]):
-        ran = call(*command, status=None)
+        call(*command)
         assert not os.path.exists("marker")
-        assert not ran.status or "without running code" in ran.err
+    assert_close(load("in.fused.safetensors")["fused"], expected())
 
 
 def test_sharded_weights():
