@@ -12,7 +12,7 @@ from conftest import ROOT, call
 from reference import assert_close, load, output_of, random_mask, random_tensors, save
 
 from fusecli import AttentionFusion
-from fusecli.learning import examples
+from fusecli.learning import examples, trainer
 
 WEIGHTS = "trained.safetensors"
 QUICK = ("--hidden-dim", 16, "--heads", 2, "--learning-rate", 0.01, "--epochs", 12, "--device", "cpu")
@@ -214,6 +214,140 @@ def test_fuse_reads_a_file_as_fit_did(flags):
     fit(tensors, "--epochs", 1, *flags.split())
     unpadded = ["--mask", "b=none"] if "layout" in flags else []
     np.testing.assert_array_equal(apply(tensors, *unpadded)["logits"], apply(tensors, *flags.split())["logits"])
+
+
+def stored_forms():
+    """For each, a file, the flags that say how to read it, and the real tokens of a and b."""
+    tensors, lengths = classes(20, b=(4,)), 1 + np.arange(20) % 4
+    a, b, real = tensors["a"], tensors["b"], np.arange(4) < lengths[:, None]
+    padded = [a, b], [None, real]
+    forms = {
+        "lengths": ({"b": b, "n": lengths}, "--lengths b=n", *padded),
+        "token-ids": ({"b": b, "input_ids": real * 5}, "--pad-value input_ids=0", *padded),
+        "nan": ({"b": np.where(real[..., None], b, np.nan)}, "--pad-value nan", *padded),
+        "stride": ({"b": b, "m": real.repeat(3, 1)}, "--mask b=m --mask-stride b=3", *padded),
+        "offsets": ({"b": b[real], "cuts": np.append(0, lengths.cumsum())}, "--offsets b=cuts", *padded),
+        "packed-lengths": ({"b": b[real], "n": lengths}, "--lengths b=n", *padded),
+        "layers": (
+            {"a": np.stack([-b, b, 2 * b]), "m": real},
+            "--features a --layout LBTD --layers 2,1 --mask m",
+            [2 * b, b],
+            [real, real],
+        ),
+    }
+    return [pytest.param(tensors | form[0], *form[1:], id=name) for name, form in forms.items()]
+
+
+@pytest.mark.parametrize(("tensors", "flags", "features", "masks"), stored_forms())
+def test_the_weights_record_every_way_of_reading(tensors, flags, features, masks):
+    start(tensors, "--hidden-dim", 8, "--heads", 2, "--epochs", 1, *flags.split())
+    weights = load(WEIGHTS)
+    mean = reference.aggregate([reference.fuse(features, weights, 2, masks=masks)[0]], "average", masks[:1])
+    assert_close(apply(tensors)["logits"], mean @ weights["head.weight"].T + weights["head.bias"])
+
+
+def test_weights_know_the_recipe_of_their_inputs():
+    save("in.safetensors", classes(30))
+    for mode in ("last", "max"):
+        call("aggregate", "in.safetensors", "--mode", mode, "--keep", "y", "-o", f"{mode}.safetensors")
+    training = ["fit", "last.safetensors", "--target", "y", "-o", WEIGHTS, *QUICK, "--epochs", 1]
+    assert "mode max, but last.safetensors with mode last" in call(*training, "max.safetensors", status=1).err
+    assert "the same file" in call(*training, "./last.safetensors", status=1).err
+    call(*training)
+    assert "trained on results of mode last" in call("fuse", "max.safetensors", "--weights", WEIGHTS, status=1).err
+    call("fuse", "max.safetensors", "--weights", WEIGHTS, "--allow-mixed")
+    call("fuse", "last.safetensors", "--weights", WEIGHTS)
+    unrecorded = apply({"any name": load("last.safetensors")["aggregated"]})
+    np.testing.assert_array_equal(unrecorded["logits"], load("last.fused.safetensors")["logits"])
+
+
+def test_features_in_mixed_units_are_learned():
+    z = np.random.default_rng(0).standard_normal((300, 4))
+    tensors = {"state": (z * [1, 300, 300, 1e-3] + [0, 1000, 500, 0]).astype("f4"), "y": (z[:, 3] > 0).astype("i8")}
+    assert fit(tensors)["validation"]["accuracy"] > 0.9 and accuracy(tensors) > 0.95
+
+
+@pytest.mark.parametrize("fusion", ["attention", "mlp"])
+@pytest.mark.parametrize("constant", [0, 0.1, 1.7e9])
+def test_a_constant_column_changes_nothing(fusion, constant):
+    logits = []
+    for value in (1, constant):
+        tensors = classes(30, a=(9,), masked=True)
+        tensors["a"][..., 0] = value
+        fit(tensors, "--fusion", fusion, "--epochs", 2)
+        logits.append(apply(tensors)["logits"])
+    assert_close(*logits)
+
+
+def test_a_constant_target_column_is_predicted_and_not_scored():
+    tensors = classes(100)
+    tensors["y"] = np.column_stack([tensors["y"], np.full(100, 50.0)])
+    validation = fit(tensors, "--split", "random")["validation"]
+    assert validation["r2"] == validation["worst_r2"] > 0.9
+    assert (apply(tensors)["prediction"][:, 1] == 50).all()
+
+
+def test_several_fusions_train_as_each_would_alone_and_the_best_is_saved():
+    tensors = random_tensors(a=(300, 2), b=(300, 2))
+    tensors["y"] = (tensors["a"][:, 0] * tensors["b"][:, 0] > 0).astype("i8")  # which no linear map tells
+    alone = {fusion: fit(tensors, "--fusion", fusion) for fusion in ("concat", "mlp")}
+    together = fit(tensors, "--fusion", "concat,mlp")
+    assert [(one["fusion"], one["validation"]) for one in together["compared"]] == [
+        (fusion, one["validation"]) for fusion, one in alone.items()
+    ]
+    assert (together["fusion"], together["digest"]) == ("mlp", alone["mlp"]["digest"])
+    assert accuracy(tensors) > 0.85 > 0.75 > alone["concat"]["validation"]["accuracy"]
+
+
+def test_the_report_shows_the_fusions_side_by_side():
+    tensors = classes(30) | {"part": np.arange(30) % 5}
+    np.savez("in.npz", **tensors | {"part": np.array(["train"] * 3 + ["val", "test"])[tensors["part"]]})
+    command = ["fit", "in.npz", "--target", "y", "--split", "part", "-o", WEIGHTS, *QUICK, "--epochs", 1, "--force"]
+    report = call(*command, "--fusion", "attention,mlp,concat", "--json").lines[0]
+    shown = {
+        line.split()[0]: line for line in call(*command, "--fusion", "attention,mlp,concat").out.splitlines() if line
+    }
+    for one in report["compared"]:
+        scores = [f"{one[part]['accuracy']:.1%}" for part in ("validation", "test")]
+        assert shown[one["fusion"]].split()[1:5:3] == scores
+        assert shown[one["fusion"]].endswith("saved") == (one["fusion"] == report["fusion"])
+    assert "chose the epoch and the fusion" in shown["validation"]
+
+
+def test_the_weights_are_on_disk_before_they_get_their_name(monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file), os.path.exists(WEIGHTS))))
+    fit(classes(20), "--epochs", 1)
+    (status, was_named), final = synced[0], os.stat(WEIGHTS)
+    assert (status.st_ino, status.st_size, was_named) == (final.st_ino, final.st_size, False)
+
+
+def test_one_long_row_makes_no_other_row_long(monkeypatch):
+    pairs, attend = [], AttentionFusion._attend
+
+    def counting(self, rectangle):
+        pairs.append(rectangle.queries[..., 0].numel() * rectangle.keys_values.shape[1])
+        return attend(self, rectangle)
+
+    monkeypatch.setattr(AttentionFusion, "_attend", counting)
+    lengths = np.where(np.arange(200) == 5, 100, 2)
+    fit(classes(200, (100,), (100,)) | {"n": lengths}, "--lengths", "a=n", "--lengths", "b=n", "--epochs", 1)
+    assert sum(lengths**2) <= sum(pairs) < 1.5 * sum(lengths**2)
+
+
+def test_a_batch_that_is_run_in_parts_trains_as_a_whole_one(monkeypatch):
+    tensors, logits = classes(40, masked=True), []
+    for elements in (trainer._PART_ELEMENTS, 3000):
+        monkeypatch.setattr(trainer, "_PART_ELEMENTS", elements)
+        fit(tensors, "--epochs", 2, "--dropout", 0)
+        logits.append(apply(tensors)["logits"])
+    assert_close(*logits, 1e-3)
+
+
+def test_a_frame_without_tokens_stops_fit_where_it_would_stop_fuse():
+    tensors = classes(20, (2, 3), (2, 4), masked=True)
+    tensors["a_attention_mask"][4, 1] = False
+    assert "row 4 (time 1) has no real token in a" in start(tensors, *QUICK, "--fusion", "mlp", status=1).err
 
 
 def test_settings_are_recorded():

@@ -271,7 +271,7 @@ def test_the_report_ranks_the_candidates_and_ends_with_the_command():
     best = found["candidates"][0]
     assert lines[0].startswith("probe: y 90 rows, 3 classes, 5 folds") and lines[-1] == found["command"]
     assert lines[3].startswith("* ") and f"average {best['score']:.3f} ± {best['error']:.3f}" in lines[3]
-    assert "baseline 0.333" in lines and "a, b: masked by attention_mask" in lines
+    assert "baseline 0.333 always the commonest class" in lines and "a, b: masked by attention_mask" in lines
     assert not any("may be chance" in line for line in lines)
     assert "may be chance" in run("probe in.npz --target y --features a").out
 

@@ -9,7 +9,7 @@ import typer
 from fusecli.base.errors import FusecliError, UsageError
 from fusecli.base.text import counted, listed, shape_text
 from fusecli.cli.console import Cell, Printer, print_json, show_error
-from fusecli.cli.options import Json, Texts, option, split_names
+from fusecli.cli.options import Texts, option, split_names
 from fusecli.cli.report import shortened
 from fusecli.rows.difference import Comparison, Difference, compare
 from fusecli.rows.table import open_any
@@ -24,13 +24,16 @@ def command(
     tolerance: Annotated[
         float,
         option(
-            "Comparison", "--tolerance", metavar="X", help="The most by which they may differ, over the largest value."
+            "Comparison",
+            "--tolerance",
+            metavar="X",
+            help="The largest difference allowed, as a share of the largest value.",
         ),
     ] = 1e-5,
     on: Annotated[
         Texts, option("Comparison", "--on", metavar="NAME[,NAME]", help="Match the rows by these ids.")
     ] = None,
-    as_json: Json = False,
+    as_json: Annotated[bool, option("Report", "--json", help="Print JSON instead.")] = False,
 ) -> int:
     """Compare two files' tensors. The exit status is 0 if they agree, 1 if not, and 2 if one can't be read."""
     if not 0 <= tolerance < math.inf:

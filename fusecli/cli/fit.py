@@ -14,15 +14,16 @@ from fusecli.batch.discovery import find_inputs
 from fusecli.cli.command import Group
 from fusecli.cli.console import Cell, Printer
 from fusecli.cli.label_options import Labelled
-from fusecli.cli.options import Device, Force, Report, Threads, option
+from fusecli.cli.options import Device, Report, Threads, option
 from fusecli.cli.progress import Bar
 from fusecli.cli.reading_options import Read
 from fusecli.cli.report import masks_text, seconds_text
+from fusecli.cli.score_report import baseline_text, score_cell
 from fusecli.cli.weight_options import AttentionDesign, parse_fusions
 from fusecli.cli.weights_report import show_model
 from fusecli.fusion.storage import check_weights_name
 from fusecli.learning.fit import Fit, Fitted
-from fusecli.learning.settings import Evaluation, Settings, Trained
+from fusecli.learning.settings import Settings, Trained
 
 EXAMPLE = "fusecli fit features.safetensors --target labels --hidden-dim 64 -o fusion.weights.safetensors"
 _PANEL = "Training"
@@ -46,12 +47,15 @@ def _settings(
         option(_PANEL, "--patience", min=1, metavar="N", help="Stop after this many epochs without a better score."),
     ] = 25,
     batch_size: Annotated[int, option(_PANEL, "--batch-size", min=1, metavar="N", help="Rows in a step.")] = 64,
-    learning_rate: Annotated[float, option(_PANEL, "--learning-rate", metavar="RATE", help="AdamW's.")] = 2e-3,
+    learning_rate: Annotated[
+        float, option(_PANEL, "--learning-rate", metavar="RATE", help="The step size of AdamW.")
+    ] = 2e-3,
     dropout: Annotated[
         float, option(_PANEL, "--dropout", metavar="P", help="On the attention weights, or the MLP's layer.")
     ] = 0.1,
     validation: Annotated[
-        float, option(_PANEL, "--validation", metavar="SHARE", help="The share of rows held out.")
+        float,
+        option(_PANEL, "--validation", metavar="SHARE", help="The share of rows held out, unless --split names them."),
     ] = 0.15,
 ) -> Settings:
     for flag, value, fits in (
@@ -74,7 +78,7 @@ def command(
     threads: Threads,
     reporting: Report,
     device: Device = "auto",
-    force: Force = False,
+    force: Annotated[bool, option("Output", "--force", help="Replace earlier weights. Never an input.")] = False,
 ) -> None:
     """Train fusion weights and a linear head on cached features."""
     placement, start = Placement(device.lower(), "torch"), time.perf_counter()
@@ -105,55 +109,39 @@ def command(
 def _as_json(trained: Trained) -> dict[str, object]:
     fields: dict[str, object] = {"epochs": trained.epochs, "best_epoch": trained.best_epoch}
     name = "accuracy" if trained.model.training.task == "classification" else "r2"
-    for part, found in (("validation", trained.validation), ("test", trained.test)):
-        if found:
-            worst = {} if found.score.worst_column is None else {"worst_r2": found.score.worst_column}
-            fields[part] = {
-                "rows": found.rows,
-                "loss": found.loss,
-                name: found.score.value,
-                "baseline": found.baseline,
-                **worst,
-            }
+    for part, found in trained.evaluations.items():
+        scores = {"rows": found.rows, "loss": found.loss, name: found.score.value, "baseline": found.baseline}
+        if found.score.worst_column is not None:
+            scores["worst_r2"] = found.score.worst_column
+        fields[part] = scores
     return fields
 
 
 def _show(fitted: Fitted, seconds: float, to: Printer) -> None:
-    best, has_classes = fitted.best, fitted.best.model.training.task == "classification"
-    measure, style = ("accuracy", ".1%") if has_classes else ("R squared", ".3f")
-
-    def cell(found: Evaluation, emphasis: str) -> Cell:
-        value, error, worst = found.score
-        more = "" if worst is None else f", worst column {worst:.3f}"
-        return [(f"{value:{style}}", emphasis), (f" {'±' if to.has_unicode else '+-'} {error:{style}}{more}", "dim")]
-
-    parts = {name: found for name, found in (("validation", best.validation), ("test", best.test)) if found}
-    rows: list[list[Cell]] = [
-        [[], *([(f"{name} {measure} ({counted(found.rows, 'row')})", "dim")] for name, found in parts.items()), []]
-    ]
-    for one in fitted.compared:
-        emphasis = "bold green" if one is best else ""
-        scores = [cell(found, emphasis) for found in (one.validation, one.test) if found]
-        rows.append(
-            [[(one.model.weights.fusion, emphasis)], *scores, [(f"epoch {one.best_epoch} of {one.epochs}", "dim")]]
-        )
-    rows.append(
-        [
-            [("commonest class" if has_classes else "the mean", "")],
-            *([(f"{found.baseline:{style}}", "")] for found in parts.values()),
-            [],
-        ]
-    )
-    to.table(rows)
+    to.table(_score_table(fitted, to))
     to.line()
     chosen = "the epoch and the fusion" if len(fitted.compared) > 1 else "the epoch"
-    advice = "" if best.test else "; test rows in --split give one that isn't"
-    for note in (
-        *masks_text(fitted.features),
-        *fitted.notes,
-        f"held out: {fitted.split}",
-        f"validation chose {chosen}, so its score is a little high{advice}",
-    ):
+    caveat = f"validation chose {chosen}, so its score is a little high"
+    if not fitted.best.test:
+        caveat += "; for a fair one, give --split with test rows"
+    for note in (*masks_text(fitted.features), *fitted.notes, f"held out: {fitted.split}", caveat):
         to.line((f"  {note}", "dim"), wrap=True)
     to.line()
-    to.line((f"trained on {counted(fitted.training_rows, 'row')} on {best.device}, in {seconds_text(seconds)}", ""))
+    rows = counted(fitted.training_rows, "row")
+    to.line((f"trained on {rows} on {fitted.best.device}, in {seconds_text(seconds)}", ""))
+
+
+def _score_table(fitted: Fitted, to: Printer) -> list[list[Cell]]:
+    best, has_classes = fitted.best, fitted.best.model.training.task == "classification"
+    measure, style = ("accuracy", ".1%") if has_classes else ("R squared", ".3f")
+    titles = [f"{part} {measure} ({counted(found.rows, 'row')})" for part, found in best.evaluations.items()]
+    rows: list[list[Cell]] = [[[(title, "dim")] for title in ("", *titles, "")]]
+    for one in fitted.compared:
+        emphasis = "bold green" if one is best else ""
+        scores = [score_cell(to, found.score, style, emphasis) for found in one.evaluations.values()]
+        remark = f"epoch {one.best_epoch} of {one.epochs}"
+        if one is best and len(fitted.compared) > 1:
+            remark += ", saved"
+        rows.append([[(one.model.weights.fusion, emphasis)], *scores, [(remark, "dim")]])
+    baselines = [[(f"{found.baseline:{style}}", "")] for found in best.evaluations.values()]
+    return [*rows, [[("baseline", "")], *baselines, [(baseline_text(has_classes), "dim")]]]

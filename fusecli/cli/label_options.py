@@ -15,7 +15,7 @@ def _labelling(
     ],
     task: Annotated[
         Literal["classify", "regress"] | None,
-        option(_PANEL, "--task", metavar="classify|regress", help="By default, the target's type decides."),
+        option(_PANEL, "--task", metavar="classify|regress", help="By default, floating point is regressed."),
     ] = None,
     split: Annotated[
         str | None,
@@ -23,15 +23,17 @@ def _labelling(
             _PANEL,
             "--split",
             metavar="NAME|last|random",
-            help="A column of train, val and test; by default, contiguous runs.",
+            help="Which rows are held out: a column of train, val and test. By default, contiguous ones of each class.",
         ),
     ] = None,
     groups: Annotated[
         str | None,
-        option(_PANEL, "--groups", metavar="NAME", help="Keep each episode, patient or speaker on one side."),
+        option(
+            _PANEL, "--groups", metavar="NAME", help="Rows of one episode, patient or speaker are held out together."
+        ),
     ] = None,
     seed: Annotated[
-        int, option(_PANEL, "--seed", min=0, max=2**32 - 1, metavar="N", help="For all that is random.")
+        int, option(_PANEL, "--seed", min=0, max=2**32 - 1, metavar="N", help="The seed of all that is random.")
     ] = 0,
 ) -> Labelling:
     return Labelling(target, task, split, groups, seed)

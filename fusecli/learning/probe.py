@@ -53,6 +53,10 @@ class Probed(NamedTuple):
     has_same_names: bool
     notes: list[str]
 
+    @property
+    def measure(self) -> str:
+        return "balanced accuracy" if self.classes else "R squared"
+
 
 class Probe:
     def __init__(self, found: Found, selection: Selection, labelling: Labelling, recipe: Recipe, threads: int) -> None:

@@ -33,3 +33,7 @@ class Trained(NamedTuple):
     best_epoch: int
     epochs: int
     device: str
+
+    @property
+    def evaluations(self) -> dict[str, Evaluation]:
+        return {"validation": self.validation} | ({"test": self.test} if self.test else {})

@@ -118,5 +118,9 @@ class Splitter:
 
     @property
     def description(self) -> str:
-        how = {None: "contiguous", "last": "last", "random": "shuffled"}.get(self._kind, f"as {self._kind} says")
-        return how + (", in whole groups" if self._has_groups else "")
+        how = f"as the column {self._kind} says"
+        if self._kind is None:
+            how = "contiguous rows of each class" if self._strata.any() else "contiguous rows"
+        elif self._kind in KINDS:
+            how = "the last rows" if self._kind == "last" else "random rows"
+        return f"{how}, in whole groups" if self._has_groups else how
