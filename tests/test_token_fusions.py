@@ -286,6 +286,11 @@ def test_a_module_gives_the_values_of_the_definition_and_of_its_saved_file(fusio
 
 
 @pytest.mark.torch
+def test_parameters_are_in_the_order_that_a_saved_optimizer_of_versatil_expects():
+    assert [name.split(".")[0] for name, _ in module_of("mlp").named_parameters()] == ["mlp"] * 4 + ["projections"] * 4
+
+
+@pytest.mark.torch
 def test_padding_does_not_reach_the_gradients():
     module, (tensors, masks) = module_of("mlp").train(), with_padding(FEATURES)
     module(as_torch(tensors), masks).sum().backward()

@@ -67,7 +67,6 @@ class MLPFusion(_TokenFusion):
             cause = f"mlp_hidden_dims can't be {mlp_hidden_dims}"
             raise UsageError(cause, "Give the width of each layer, or use ConcatFusion.")
         self.activation_name, self.output_dim = activation_name, hidden_dimension * len(input_features)
-        self._add_projections()
         layers = nn.Sequential()
         for width in mlp_hidden_dims:
             layers += nn.Sequential(nn.Linear(self.output_dim, width), _ACTIVATIONS[activation_name]())
@@ -75,6 +74,7 @@ class MLPFusion(_TokenFusion):
                 layers.append(nn.Dropout(dropout))
             self.output_dim = width
         self.mlp = nn.ModuleDict({"layers": layers})
+        self._add_projections()
 
     def _finish(self) -> Layer:
         return self.mlp["layers"]
