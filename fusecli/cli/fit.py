@@ -90,9 +90,8 @@ def command(
 
     with ExitStack() as spools, in_any_case(bar.clear):
         found = find_inputs(reading.inputs, None, spools)
-        fitted = Fit(found, reading.selection, labelling, settings._replace(seed=labelling.seed), path, force).run(
-            placement, threads, progress
-        )
+        fit = Fit(found, reading.selection, labelling, settings._replace(seed=labelling.seed), path, force)
+        fitted = fit.run(placement, threads, progress)
     best, seconds = fitted.best, time.perf_counter() - start
     facts = {
         "task": best.model.training.task,

@@ -60,12 +60,8 @@ class Corpus:
     ) -> None:
         self.jobs, self._found = [Job(group, "") for group in found.groups], found
         self.sizes, self.files = survey(self.jobs, once_each=True)
-        self._selection, self._labelling, self._needs, self._arrange = (
-            found.added_to(selection),
-            labelling,
-            needs,
-            arrange,
-        )
+        self._selection = found.added_to(selection)
+        self._labelling, self._needs, self._arrange = labelling, needs, arrange
         self.recipes = SameRecipes(selection.allow_mixed)
         self.first_rows, self.dropped_rows = [0], 0
         self._stamps: list[object] = []
@@ -167,9 +163,8 @@ def _form(features: list[Feature], target: Column) -> str:
     is_alone = len({feature.entry.whole for feature in features}) == 1
     described = []
     for feature in features:
-        shape = (
-            ["batch", *feature.shape[1:-2], "tokens", feature.width] if feature.has_steps else ["batch", feature.width]
-        )
+        axes = [*feature.shape[1:-2], "tokens"] if feature.has_steps else []
+        shape = ["batch", *axes, feature.width]
         described.append(f"{'a feature' if is_alone else feature.name} {shape_text(shape)}")
     return f"{', '.join(described)} and {target.dtype.kind} targets {shape_text(['batch', *target.shape[1:]])}"
 
@@ -177,11 +172,8 @@ def _form(features: list[Feature], target: Column) -> str:
 def _refuse_unused_groups(contents: Contents) -> None:
     ranks = (0, 1) if any(feature.is_one_sample for feature in contents.features) else (1,)
     for entry in contents.catalog.entries:
-        if (
-            entry in contents.used
-            or len(entry.tensor.shape) not in ranks
-            or entry.tensor.dtype.kind not in ("integer", "text")
-        ):
+        is_column = len(entry.tensor.shape) in ranks and entry.tensor.dtype.kind in ("integer", "text")
+        if not is_column or entry in contents.used:
             continue
         in_spite = Choice(("--split", "random"), "the rows are independent of each other all the same")
         if entry.last_name.lower() == "split":

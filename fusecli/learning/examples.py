@@ -33,12 +33,9 @@ class Pool(NamedTuple):
     features: list[Tokens]  # packed. With frames, a sample has a row for each.
     frames: int
 
-    def rows_of(self, some: np.ndarray) -> np.ndarray:
-        return (some[:, None] * self.frames + np.arange(self.frames)).ravel()
-
     def batch(self, some: np.ndarray) -> list[Tokens]:
         """Of the samples at some positions in the pool."""
-        rows, batch = self.rows_of(some), []
+        rows, batch = _rows_of(some, self.frames), []
         for tokens in self.features:
             counts = tokens.each_count[rows]
             values = tokens.values[indices_of(starts_of(tokens.each_count)[rows], counts)]
@@ -49,6 +46,10 @@ class Pool(NamedTuple):
     def means(self) -> "Pool":
         """With each row's mean as its only token."""
         return self._replace(features=[_mean_token(tokens) for tokens in self.features])
+
+
+def _rows_of(samples: np.ndarray, frames: int) -> np.ndarray:
+    return (samples[:, None] * frames + np.arange(frames)).ravel()
 
 
 def _mean_token(tokens: Tokens) -> Tokens:
@@ -105,14 +106,16 @@ class Examples:
     def prepare(self, is_training: np.ndarray, as_means: bool) -> list[Standardiser]:
         """From now on, pools hold tokens or their means, standardised as the training samples' are."""
         self._as_means, self._only_pool = as_means, None
-        moments, every = [Moments(width) for width in self.widths], np.ones(len(is_training), bool)
-        fits = (len(every) * self.frames * sum(self.widths) if as_means else self._elements.sum()) <= POOL_ELEMENTS
-        kept = []
-        for pool in self._read_pools(every, None):
+        moments = [Moments(width) for width in self.widths]
+        elements = len(is_training) * self.frames * sum(self.widths) if as_means else self._elements.sum()
+        fits, kept = elements <= POOL_ELEMENTS, []
+        for pool in self._read_pools(np.ones_like(is_training), None):
             pool = pool.means() if as_means else pool
+            is_training_row = is_training[pool.samples].repeat(self.frames)
             for tokens, one in zip(pool.features, moments, strict=True):
-                one.add(tokens.values[np.repeat(is_training[pool.samples].repeat(self.frames), tokens.each_count)])
-            kept += [pool] if fits else []
+                one.add(tokens.values[is_training_row.repeat(tokens.each_count)])
+            if fits:
+                kept.append(pool)
         self._standardisers = [one.standardiser() for one in moments]
         self._only_pool = self._standardised(_joined(kept)) if fits else None
         return self._standardisers
@@ -127,24 +130,21 @@ class Examples:
 
     def _standardised(self, pool: Pool) -> Pool:
         assert self._standardisers
-        return pool._replace(
-            features=[x.holding(one(x.values)) for x, one in zip(pool.features, self._standardisers, strict=True)]
-        )
+        pairs = zip(pool.features, self._standardisers, strict=True)
+        return pool._replace(features=[tokens.holding(standardise(tokens.values)) for tokens, standardise in pairs])
 
     def _read_pools(self, wanted: np.ndarray, generator: np.random.Generator | None) -> Iterator[Pool]:
         samples = np.flatnonzero(wanted)
-        pieces = [
-            samples[some]
-            for some in cut_by_cost(len(samples), self._elements[samples], POOL_ELEMENTS // PIECES_PER_POOL)
-        ]
-        pieces = [pieces[i] for i in generator.permutation(len(pieces))] if generator else pieces
-        for some in cut_by_cost(
-            len(pieces), np.array([self._elements[piece].sum() for piece in pieces]), POOL_ELEMENTS
-        ):
+        cuts = cut_by_cost(len(samples), self._elements[samples], POOL_ELEMENTS // PIECES_PER_POOL)
+        pieces = [samples[some] for some in cuts]
+        if generator:
+            pieces = [pieces[i] for i in generator.permutation(len(pieces))]
+        sizes = np.array([self._elements[piece].sum() for piece in pieces])
+        for some in cut_by_cost(len(pieces), sizes, POOL_ELEMENTS):
             yield self._read(np.sort(np.concatenate(pieces[some])))
 
     def _read(self, samples: np.ndarray) -> Pool:
-        counts = self.counts[:, Pool(samples, [], self.frames).rows_of(samples)]
+        counts = self.counts[:, _rows_of(samples, self.frames)]
         values = [
             np.empty((one.sum(), width), self.dtype.storage) for one, width in zip(counts, self.widths, strict=True)
         ]
@@ -154,15 +154,17 @@ class Examples:
             own = samples[list(positions)]
             with self.corpus.reopened(job) as contents, _NUMPY.lane() as ops:
                 for some in cut_by_cost(len(own), self._elements[own], _NUMPY.budget.tile):
-                    rows = Pool(own, [], self.frames).rows_of(own[some] - first_rows[job])
+                    rows = _rows_of(own[some] - first_rows[job], self.frames)
                     for i, feature in enumerate(contents.features):
                         tokens = _finite_tokens(feature, rows, Loader(ops, self.dtype))
-                        values[i][filled[i] : filled[i] + len(tokens)], filled[i] = tokens, filled[i] + len(tokens)
+                        values[i][filled[i] : filled[i] + len(tokens)] = tokens
+                        filled[i] += len(tokens)
         return Pool(samples, [Tokens(*pair) for pair in zip(values, counts, strict=True)], self.frames)
 
 
 def _finite_tokens(feature: Feature, rows: np.ndarray, loader: Loader) -> np.ndarray:
-    steps = feature.real_steps(range(rows[0], rows[-1] + 1) if rows[-1] - rows[0] + 1 == len(rows) else rows)
+    spanned = range(rows[0], rows[-1] + 1)
+    steps = feature.real_steps(spanned if len(spanned) == len(rows) else rows)
     tokens = loader.rows(feature, steps).read(0, steps.longest).packed
     if not (is_finite := np.isfinite(tokens)).all():
         row = feature.row_label(int(rows[row_of_step(steps, int(is_finite.all(1).argmin()))]))

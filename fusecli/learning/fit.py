@@ -56,7 +56,7 @@ class Fit:
 
     def run(self, placement: Placement, threads: int, progress: Progress) -> Fitted:
         compared = [self._train(self._start(i), placement, threads, progress) for i in range(len(self._new))]
-        best = max(compared, key=lambda trained: (trained.validation.score.value, -trained.validation.loss))
+        best = max(compared, key=lambda trained: trained.validation.merit)
         save_model(best.model, self._path)
         corpus = self._corpus
         return Fitted(

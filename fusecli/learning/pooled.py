@@ -1,6 +1,7 @@
 """The one pass of `probe` over the features: each is pooled under every mode, into a temporary file."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -36,22 +37,21 @@ class Pooled(NamedTuple):
     def read(self, rows: slice, columns: slice) -> np.ndarray:
         tensor = self.tensor
         if isinstance(tensor.store, MemoryStore):
-            return np.ndarray(tensor.shape, tensor.dtype.storage, tensor.store.data, tensor.address, tensor.strides)[
-                rows, columns
-            ]
+            whole = np.ndarray(tensor.shape, tensor.dtype.storage, tensor.store.data, tensor.address, tensor.strides)
+            return whole[rows, columns]
         return tensor.read((rows, columns))
 
 
 class _Spool:
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self._file, self._nbytes, self._rows, self._dtype = recipe, ScratchFile(), 0, 0, F32
+        self._recipe, self._file, self._dtype = recipe, ScratchFile(), F32
+        self._nbytes = self._rows = 0
 
     def add(self, contents: Contents, features: list[Feature], threads: int) -> None:
         if not self._rows and any(feature.reader.dtype == F64 for feature in features):
             self._dtype = F64
-        plan = AggregationPlan(
-            contents._replace(features=features), OutputOptions(dtype=self._dtype), self.recipe, "pooled"
-        )
+        output = OutputOptions(dtype=self._dtype)
+        plan = AggregationPlan(contents._replace(features=features), output, self._recipe, "pooled")
         (result,) = plan.computed
         writer = Writer(self._file.write, {result.name: self._nbytes}, with_checksum=False)
         stream(plan, start_backend("numpy", "cpu"), writer, threads)
@@ -62,13 +62,12 @@ class _Spool:
         if self._nbytes <= _IN_MEMORY_BYTES:
             store = MemoryStore(data := np.empty(self._nbytes, "u1"))
             self._file.read(0, data.data)
-        size, found, address = self._dtype.itemsize, [], 0
-        for mode, feature in ((mode, feature) for mode in self.recipe.modes for feature in features):
-            strides = (self._nbytes // self._rows, size)
-            found.append(
-                Pooled(feature.name, mode, Tensor(self._dtype, (self._rows, feature.width), store, address, strides))
-            )
-            address += feature.width * size
+        found, address = [], 0
+        for mode, feature in product(self._recipe.modes, features):
+            strides = (self._nbytes // self._rows, self._dtype.itemsize)
+            tensor = Tensor(self._dtype, (self._rows, feature.width), store, address, strides)
+            found.append(Pooled(feature.name, mode, tensor))
+            address += feature.width * self._dtype.itemsize
         return found
 
 
@@ -82,7 +81,7 @@ class Pooler:
                 spool.add(contents, features, self._threads)
 
     def pooled(self, features: Sequence[Feature]) -> list[Pooled]:
-        some = {
-            has_steps: [feature for feature in features if feature.has_steps == has_steps] for has_steps in self._spools
-        }
-        return [one for has_steps, spool in self._spools.items() for one in spool.pooled(some[has_steps])]
+        found = []
+        for has_steps, spool in self._spools.items():
+            found += spool.pooled([feature for feature in features if feature.has_steps == has_steps])
+        return found

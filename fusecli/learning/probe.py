@@ -85,10 +85,8 @@ class Probe:
                 progress("scoring", len(candidates) / (len(pooled) + 1))
         if len(corpus.features) > 1:
             with_steps = [candidate for candidate in candidates if candidate.mode != AS_IT_IS] or candidates
-            mode, order = (
-                max(with_steps, key=lambda candidate: candidate.score.value).mode,
-                [f.name for f in corpus.features],
-            )
+            mode = max(with_steps, key=lambda candidate: candidate.score.value).mode
+            order = [feature.name for feature in corpus.features]
             chosen = [one for one in pooled if one.mode in (mode, AS_IT_IS)]
             candidates += self._combinations(sorted(chosen, key=lambda one: order.index(one.name)), mode)
         candidates.sort(key=lambda candidate: (-candidate.score.value, len(candidate.features)))
@@ -109,14 +107,13 @@ class Probe:
 
     def _threads_for(self, columns: int, systems: int) -> ThreadPoolExecutor:
         """As many as can each hold so many matrices."""
-        rows = len(self._task.parts)
-        size = min(rows if ridge.is_dual(columns, rows) else columns, LARGEST_SYSTEM)
+        size = min(ridge.system_size(columns, len(self._task.parts)), LARGEST_SYSTEM)
         return ThreadPoolExecutor(max(1, min(self._threads, _SYSTEMS_BYTES // (4 * systems * size**2))))
 
     def _combinations(self, pooled: Sequence[Pooled], mode: str) -> list[Candidate]:
         names, without_each = tuple(one.name for one in pooled), 2 < len(pooled) <= MOST_LEFT_OUT
         columns = sum(one.width for one in pooled)
-        with self._threads_for(columns, systems=4 + len(pooled) * without_each) as threads:
+        with self._threads_for(columns, systems=4 + (len(pooled) if without_each else 0)) as threads:
             together, *others = self._scores(pooled, without_each, threads.map)
         candidates = [Candidate(names, mode, together)]
         for left_out, found in zip(pooled, others, strict=False):
@@ -127,12 +124,14 @@ class Probe:
 
     def _scores(self, pooled: Sequence[Pooled], without_each: bool = False, map_: ridge.Map = map) -> list[Score]:
         columns, rows = sum(one.width for one in pooled), len(self._task.parts)
-        if (rows if ridge.is_dual(columns, rows) else columns) <= LARGEST_SYSTEM:
+        if ridge.system_size(columns, rows) <= LARGEST_SYSTEM:
             return list(map(self._score, ridge.predict(pooled, self._task, without_each, map_)))
         self._notes.append(
             f"candidates wider than {LARGEST_SYSTEM:,} were folded to {FOLDED_WIDTH:,} columns, and may score low"
         )
-        subsets = [pooled, *([one for one in pooled if one is not left_out] for left_out in pooled if without_each)]
+        subsets = [pooled]
+        if without_each:
+            subsets += [[one for one in pooled if one is not left_out] for left_out in pooled]
         return [self._score(ridge.predict([_Folded(some, rows)], self._task, False, map_)[0]) for some in subsets]
 
     def _score(self, predicted: np.ndarray) -> Score:
@@ -169,7 +168,7 @@ class _Folded:
 
 
 def _checked(features: list[Feature]) -> list[Feature]:
-    for feature in (feature for feature in features if feature.frames is not None):
+    if feature := next((feature for feature in features if feature.frames is not None), None):
         hint = "Give --layout BTTD to pool its frames and tokens together, or leave it out with --features."
         raise InputError(f"probe takes rows of steps, but {feature.name} is {shape_text(feature.shape)}", hint)
     return features

@@ -6,7 +6,7 @@ Rows are weighted so that all classes count alike. With fewer columns than rows 
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -54,11 +54,9 @@ class Task(NamedTuple):
 
     def outputs(self, rows: np.ndarray) -> np.ndarray:
         """What the model should give."""
-        return (
-            (self.wanted[rows, None] == np.arange(self.targets.classes)).astype("f4")
-            if self.targets.classes
-            else self.wanted[rows]
-        )
+        if not self.targets.classes:
+            return self.wanted[rows]
+        return (self.wanted[rows, None] == np.arange(self.targets.classes)).astype("f4")
 
     def predictions(self, outputs: np.ndarray, mean_output: np.ndarray) -> np.ndarray:
         """Whole groups leave the classes unequal in training, and a weak model would always give the commonest."""
@@ -94,12 +92,17 @@ def choose_penalty(loss: Callable[[float], float], columns_per_row: float) -> fl
 
 def predict(features: Sequence[Columns], task: Task, without_each: bool, map_: Map = map) -> list[np.ndarray]:
     """For the scored rows, trial after trial: by all features together, and then by all but each one."""
-    form = _Dual if is_dual(sum(feature.width for feature in features), len(task.parts)) else _Primal
+    form = _Dual if _is_dual(sum(feature.width for feature in features), len(task.parts)) else _Primal
     by_trial = list(map_(form(features, task, without_each, map_).predict, task.trials))
     return [np.concatenate(predictions) for predictions in zip(*by_trial, strict=True)]
 
 
-def is_dual(columns: int, rows: int) -> bool:
+def system_size(columns: int, rows: int) -> int:
+    """The length of a side of the matrices that are held."""
+    return rows if _is_dual(columns, rows) else columns
+
+
+def _is_dual(columns: int, rows: int) -> bool:
     return 3 * rows < 2 * columns
 
 
@@ -118,10 +121,8 @@ class _Primal:
         self._features, self._task = features, task
         edges = list(accumulate((feature.width for feature in features), initial=0))
         self._width, self._left_out = edges[-1], [slice(*pair) for pair in pairwise(edges)] if without_each else []
-        self._blocks, self._dtype = (
-            cut(len(task.parts), _BLOCK_ELEMENTS // self._width),
-            "f8" if self._width <= _FLOAT64_UP_TO else "f4",
-        )
+        self._blocks = cut(len(task.parts), _BLOCK_ELEMENTS // self._width)
+        self._dtype = "f8" if self._width <= _FLOAT64_UP_TO else "f4"
         # This only keeps the sums accurate. Each model standardises by its own training rows, from their sums.
         self._roughly = standardiser_of(map(self._read, self._blocks), self._width)
         parts = range(task.parts.max() + 1)
@@ -134,12 +135,8 @@ class _Primal:
     def _rows_of(self, part: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for block in self._blocks:
             if (rows := block.start + np.flatnonzero(self._task.parts[block] == part)).size:
-                yield (
-                    rows,
-                    self._roughly(self._read(slice(rows[0], rows[-1] + 1))[rows - rows[0]]).astype(
-                        self._dtype, copy=False
-                    ),
-                )
+                values = self._read(slice(rows[0], rows[-1] + 1))[rows - rows[0]]
+                yield rows, self._roughly(values).astype(self._dtype, copy=False)
 
     def _sum(self, part: int) -> _Sums:
         total = None
@@ -158,8 +155,9 @@ class _Primal:
         scatter, floor = sums.xx, 1e-5 * np.maximum(sums.xx.diagonal(), 1e-3 * sums.weight)
         for rows in cut(self._width, 64):
             scatter[rows] -= np.outer(sums.x[rows], mean)
-        variances = scatter.diagonal().copy()
-        return scatter, np.where(variances > floor, variances, np.float32(1e20)), sums.xy - np.outer(mean, sums.y)
+        # A column that varies no more than rounding does is penalised out of the model.
+        variances = np.where(scatter.diagonal() > floor, scatter.diagonal(), np.float32(1e20))
+        return scatter, variances, sums.xy - np.outer(mean, sums.y)
 
     def predict(self, trial: Trial) -> list[np.ndarray]:
         penalty, sums = self._penalty(trial), _added([self._sums[part] for part in trial.training])
@@ -169,9 +167,8 @@ class _Primal:
         # Holding some coefficients at zero takes away the part of the solution that lies along their columns of L⁻¹.
         halves = [half_solved]
         for columns in self._left_out:
-            along = factor.forward(
-                np.eye(self._width, columns.stop - columns.start, -columns.start, self._dtype), columns.start
-            )
+            unit_vectors = np.eye(self._width, columns.stop - columns.start, -columns.start, self._dtype)
+            along = factor.forward(unit_vectors, columns.start)
             below = along[columns.start :]
             gram = (below.T @ below).astype("f8")
             halves.append(half_solved - along @ np.linalg.solve(gram, along.T @ half_solved).astype(self._dtype))
@@ -186,18 +183,17 @@ class _Primal:
     def _penalty(self, trial: Trial) -> float:
         if trial.tuning is None:
             return self._width / len(self._task.parts)
-        held, sums = (
-            self._sums[trial.tuning],
-            _added([self._sums[part] for part in trial.training if part != trial.tuning]),
-        )
+        held = self._sums[trial.tuning]
+        sums = _added([self._sums[part] for part in trial.training if part != trial.tuning])
         scatter, variances, right = self._system(sums)
 
         def loss(penalty: float) -> float:
             """The squared error on the held rows, less the part that no model changes."""
-            coefficients = Cholesky(scatter, penalty * variances).solve(right)
-            b, w = (sums.y - sums.x @ coefficients) / sums.weight, coefficients
-            cross = np.sum(w * held.xy, dtype="f8") + b @ held.y
-            return float(np.sum(w * (held.xx @ w), dtype="f8") + 2 * b @ (held.x @ w) + held.weight * b @ b - 2 * cross)
+            w = Cholesky(scatter, penalty * variances).solve(right)
+            b = (sums.y - sums.x @ w) / sums.weight
+            squares = np.sum(w * (held.xx @ w), dtype="f8") + 2 * b @ (held.x @ w) + held.weight * b @ b  # |Xw + b|²
+            cross = np.sum(w * held.xy, dtype="f8") + b @ held.y  # (Xw + b) · Y
+            return float(squares - 2 * cross)
 
         return choose_penalty(loss, self._width / sums.weight)
 
@@ -239,16 +235,12 @@ class _Dual:
 
     def predict(self, trial: Trial) -> list[np.ndarray]:
         task, features = self._task, self._features
-        fitted, scored = (
-            task.rows_in([part for part in trial.training if part != trial.tuning]),
-            task.rows_in([trial.scored]),
-        )
+        fitted = task.rows_in([part for part in trial.training if part != trial.tuning])
         training = fitted if trial.tuning is None else np.concatenate([fitted, task.rows_in([trial.tuning])])
-        each = [
-            self._kernel(some, training, scored)
-            for some in ([[one] for one in features] if self._without_each else [features])
-        ]
-        kernel, outputs, weights = sum(each[1:], each[0]), task.outputs(training), task.weights[training]
+        scored = task.rows_in([trial.scored])
+        left_out = [self._kernel([one], training, scored) for one in features] if self._without_each else []
+        kernel = sum(left_out[1:], left_out[0]) if left_out else self._kernel(features, training, scored)
+        outputs, weights = task.outputs(training), task.weights[training]
         width, count = sum(feature.width for feature in features), len(fitted)
 
         def predicted(kernel: np.ndarray, seen: int, stop: int, penalty: float) -> np.ndarray:
@@ -259,11 +251,10 @@ class _Dual:
             return kernel[seen:stop, :seen] @ (solved[:, :-1] - np.outer(solved[:, -1], intercepts)) + intercepts
 
         def loss(penalty: float) -> float:
-            return float(
-                weights[count:] @ ((predicted(kernel, count, len(training), penalty) - outputs[count:]) ** 2).sum(1)
-            )
+            errors = predicted(kernel, count, len(training), penalty) - outputs[count:]
+            return float(weights[count:] @ (errors**2).sum(1))
 
         penalty = width / count if trial.tuning is None else choose_penalty(loss, width / count)
-        kernels = (kernel - part for part in [0, *(each if self._without_each else ())])
+        kernels = chain([kernel], (kernel - part for part in left_out))
         mean_output = weights @ outputs / weights.sum()
         return [task.predictions(predicted(one, len(training), len(one), penalty), mean_output) for one in kernels]

@@ -25,6 +25,11 @@ class Evaluation(NamedTuple):
     score: Score
     baseline: float
 
+    @property
+    def merit(self) -> tuple[float, float]:
+        """For comparing: of equal scores, that with the lower loss is better."""
+        return self.score.value, -self.loss
+
 
 class Trained(NamedTuple):
     model: Model

@@ -16,6 +16,7 @@ from fusecli.rows.ids import shown
 
 KINDS = ("last", "random")  # any other --split names a column
 TRAIN, VALIDATION, TEST = range(3)
+UNUSED = -1
 FOLDS = 5
 _PARTS = {b"train": TRAIN, b"training": TRAIN, b"test": TEST}
 _PARTS |= dict.fromkeys((b"val", b"valid", b"validation", b"dev"), VALIDATION)
@@ -27,6 +28,12 @@ class Trial(NamedTuple):
     training: tuple[int, ...]
     tuning: int | None  # the one among them that a penalty is chosen on
     scored: int
+
+
+def _fold(scored: int, folds: int) -> Trial:
+    """The penalty is chosen on the next fold, if that leaves one to train on."""
+    others = tuple((scored + i) % folds for i in range(1, folds))
+    return Trial(others, others[0] if len(others) > 1 else None, scored)
 
 
 def stated_parts(texts: np.ndarray, name: str) -> np.ndarray:
@@ -66,9 +73,8 @@ class Splitter:
         strata = self._strata[rows[firsts]]
         if (strata[group] != self._strata[rows]).any():  # groups that mix classes can't be shared out class by class
             strata = np.zeros_like(strata)
-        order = np.lexsort(
-            (np.random.default_rng(self._seed).permutation(len(sizes)) if self._kind == "random" else firsts, strata)
-        )
+        ranks = np.random.default_rng(self._seed).permutation(len(sizes)) if self._kind == "random" else firsts
+        order = np.lexsort((ranks, strata))
         totals, places = np.bincount(strata, sizes), np.empty(len(sizes))
         before = starts_of(sizes[order]) - starts_of(totals)[strata[order]]
         places[order] = (before + sizes[order] / 2) / totals[strata[order]]
@@ -81,7 +87,8 @@ class Splitter:
         boundaries = np.flatnonzero(np.diff(self.groups[rows[order]])) + 1
         if not boundaries.size:
             return rows[:0]
-        return rows[order[boundaries[abs(boundaries - len(rows) * (1 - share)).argmin()] :]]
+        nearest = boundaries[abs(boundaries - len(rows) * (1 - share)).argmin()]
+        return rows[order[nearest:]]
 
     def _needed_held_out(self, rows: np.ndarray, share: float) -> np.ndarray:
         if not (held_out := self._held_out(rows, share)).size:
@@ -98,23 +105,23 @@ class Splitter:
         return parts
 
     def for_probing(self) -> tuple[np.ndarray, list[Trial]]:
-        """A part for each row, or -1; and the trials, each of which scores one part."""
+        """A part for each row, or UNUSED; and the trials, each of which scores one part."""
         rows, stated = np.arange(len(self.groups)), self._stated
         if stated is None and self._kind != "last":
             folds, parts = np.unique((self._places(rows) * FOLDS).astype(int), return_inverse=True)
             if (count := len(folds)) > 1:
-                others = [tuple((scored + i) % count for i in range(1, count)) for scored in range(count)]
-                return parts, [
-                    Trial(some, some[0] if count > 2 else None, scored) for scored, some in enumerate(others)
-                ]
+                return parts, [_fold(scored, count) for scored in range(count)]
         if stated is not None and (stated != TRAIN).any():
-            scored = rows[stated == stated[stated != TRAIN].min()]
+            scored = rows[stated == (VALIDATION if VALIDATION in stated else TEST)]
         else:
             scored = self._needed_held_out(rows, 1 / FOLDS)
-        parts = np.where(stated == TRAIN, 0, -1) if stated is not None else np.zeros_like(rows)
-        parts[scored] = 1
-        parts[tuning := self._held_out(rows[parts == 0], 1 / FOLDS)] = 2
-        return parts, [Trial((0, 2), 2, 1) if tuning.size else Trial((0,), None, 1)]
+        fitting, scoring, tuning = range(3)
+        parts = np.full(len(rows), fitting) if stated is None else np.where(stated == TRAIN, fitting, UNUSED)
+        parts[scored] = scoring
+        parts[self._held_out(rows[parts == fitting], 1 / FOLDS)] = tuning
+        if tuning not in parts:
+            return parts, [Trial((fitting,), None, scoring)]
+        return parts, [Trial((fitting, tuning), tuning, scoring)]
 
     @property
     def description(self) -> str:

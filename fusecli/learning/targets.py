@@ -24,11 +24,14 @@ class Targets(NamedTuple):
         return "classification" if self.classes else "regression"
 
 
+def _is_regressed(is_floating_point: bool, task: str | None) -> bool:
+    return is_floating_point if task is None else task == "regress"
+
+
 def read_target(column: Column, task: str | None) -> np.ndarray:
     """One file's, checked."""
     kind, shape = column.dtype.kind, column.shape
-    has_columns = kind == "float" or task == "regress"
-    if kind == "unsupported" or len(shape) > (2 if has_columns and task != "classify" else 1) or 0 in shape[1:]:
+    if kind == "unsupported" or len(shape) > (2 if _is_regressed(kind == "float", task) else 1) or 0 in shape[1:]:
         raise InputError(
             f"the target {column.name} is {column.dtype.name} {shape_text(shape)}",
             "Give classes (batch,) as integers or text, or values (batch,) or (batch, outputs) in floating point; "
@@ -59,7 +62,7 @@ def as_targets(values: np.ndarray, name: str, task: str | None) -> Targets:
         raise InputError(
             f"the target {name} is the same in every row, so there is nothing to predict", "Check --target."
         )
-    if task == "regress" or (values.dtype.kind == "f" and task is None):
+    if _is_regressed(values.dtype.kind == "f", task):
         table = values.astype("f8").reshape(len(values), -1)
         return Targets(table, is_scalar=values.ndim == 1, is_float64=values.dtype == np.float64)
     distinct, classes = np.unique(values, return_inverse=True)

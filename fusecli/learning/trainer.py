@@ -33,21 +33,16 @@ class Trainer:
     def __init__(
         self, examples: Examples, parts: np.ndarray, start: Model, settings: Settings, device: torch.device
     ) -> None:
-        self._examples, self._parts, self._start, self._settings, self._device = (
-            examples,
-            parts,
-            start,
-            settings,
-            device,
-        )
+        self._examples, self._parts, self._start = examples, parts, start
+        self._settings, self._device = settings, device
         torch.manual_seed(settings.seed)
         self._generator, self._targets = np.random.default_rng(settings.seed), examples.corpus.targets
         self._inputs_standardisers = examples.prepare(parts == TRAIN, start.training.pools_first)
         values = self._targets.values
-        self._standardiser = (
-            None if self._targets.classes else standardiser_of([values[parts == TRAIN]], values.shape[1])
-        )
-        self._wanted = self._standardiser(values) if self._standardiser else values
+        self._standardiser, self._wanted = None, values
+        if not self._targets.classes:
+            self._standardiser = standardiser_of([values[parts == TRAIN]], values.shape[1])
+            self._wanted = self._standardiser(values)
         self._fusion = _MODULES[start.weights.fusion].from_model(start)
         self._ignore_constant_columns()
         self._head = nn.Linear(start.weights.result_width, self._targets.classes or values.shape[1])
@@ -84,9 +79,7 @@ class Trainer:
                 seen += len(batch)
                 progress(epoch - 1 + seen / rows, best and best.score.value)
             found = self._evaluate(VALIDATION)
-            if math.isfinite(found.loss) and (
-                best is None or (found.score.value, -found.loss) > (best.score.value, -best.loss)
-            ):
+            if math.isfinite(found.loss) and (best is None or found.merit > best.merit):
                 best, best_epoch = found, epoch
                 best_state = {name: values.clone() for name, values in self._model.state_dict().items()}
             if best is None:
@@ -111,11 +104,9 @@ class Trainer:
             features = [tokens.holding(torch.from_numpy(tokens.values).to(self._device)) for tokens in pool.batch(part)]
             fused = self._fusion.fuse_tokens(features)
             counts = fused.each_count.reshape(len(part), pool.frames).sum(1)
-            by_sample = (
-                Tokens(fused.values.reshape(len(part), counts[0], -1))
-                if fused.counts is None
-                else Tokens(fused.values, counts)
-            )
+            by_sample = Tokens(fused.values, counts)
+            if fused.counts is None:
+                by_sample = Tokens(fused.values.reshape(len(part), counts[0], -1))
             means = OPS.sum_steps(by_sample) / OPS.from_host(np.maximum(counts, 1)[:, None], fused.values)
             yield pool.samples[part], self._head(means)
 
@@ -147,8 +138,9 @@ class Trainer:
         storage = self._examples.dtype.storage
         tensors = {name: values.astype(storage) for name, values in self._fusion.as_model().weights.tensors.items()}
         for i, (mean, scale, _) in enumerate(self._inputs_standardisers):
-            weight = tensors[f"projections.{i}.weight"] = (tensors[f"projections.{i}.weight"] / scale).astype(storage)
-            tensors[f"projections.{i}.bias"] = (tensors[f"projections.{i}.bias"] - weight @ mean).astype(storage)
+            weight = (tensors[f"projections.{i}.weight"] / scale).astype(storage)
+            bias = (tensors[f"projections.{i}.bias"] - weight @ mean).astype(storage)
+            tensors |= {f"projections.{i}.weight": weight, f"projections.{i}.bias": bias}
         weight, bias = (parameter.detach().cpu().double().numpy() for parameter in (self._head.weight, self._head.bias))
         if self._standardiser:
             weight, bias = weight * self._standardiser.deviation[:, None], self._standardiser.undo(bias)
