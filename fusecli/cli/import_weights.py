@@ -31,10 +31,11 @@ def command(
     """Save a checkpoint's fusion block with its settings, so that fuse needs no other flag."""
     check_weights_name(path)
     checkpoint, files = load_checkpoint(source, locator._replace(fusion=design.fusion))
-    is_one_flag_each = features and len(features) == len(checkpoint.weights.widths) > 1  # so commas belong to the names
+    names = features or []
+    is_one_flag_each = len(names) == len(checkpoint.weights.widths) > 1  # so commas belong to the names
     with blame_file(source):
         checkpoint.check(design)
-        model = imported(checkpoint, design, features if features and is_one_flag_each else split_names(features))
+        model = imported(checkpoint, design, names if is_one_flag_each else split_names(names))
     check_weights_target(path, model, force, files)
     save_model(model, path)
     show_model(model, path, reporting, {"input": source})

@@ -32,12 +32,9 @@ def show_model(
         to = Printer()
         to.line((f"weights: {model.description}", "bold"))
         to.line()
-        roles = [
-            "feature" if not is_attention else "query" if i == model.query else "key" for i in range(len(features))
-        ]
         rows = [
             [[(role, "blue")], [(name, "bold")], [(f"width {width}", "")]]
-            for role, (name, width) in zip(roles, features, strict=True)
+            for role, (name, width) in zip(model.roles, features, strict=True)
         ]
         to.table(shortened(rows))
         to.line()

@@ -74,10 +74,8 @@ class AttentionBlocks:
         self._features, self._model, self._outputs, self._layers = plan.features, model, outputs, layers
         self._strategy, self._budget, self._compiled = strategy, budget, compiled
         self._zero_empty_rows = plan.contents.selection.zero_empty_rows
-        self._query, self._key_positions = (
-            plan.features[model.query],
-            [i for i in range(len(plan.features)) if i != model.query],
-        )
+        self._query = plan.features[model.query]
+        self._key_positions = [i for i in range(len(plan.features)) if i != model.query]
         self._keys = [plan.features[i] for i in self._key_positions]
         self._weights_writer = None
         # Where each key feature's tokens are among the attention weights. Otherwise only their order matters.
@@ -104,24 +102,20 @@ class AttentionBlocks:
         if not self._zero_empty_rows:
             names = [key.name for key in self._keys]
             refuse_rows_without_keys(keys, names, lambda row: self._query.row_label(chunk.start + row))
-        head = (
-            ChunkHead(self._model, self._outputs.head, self._features, chunk, each, queries)
-            if self._outputs.head
-            else None
-        )
+        head = None
+        if self._outputs.head:
+            head = ChunkHead(self._model, self._outputs.head, self._features, chunk, each, queries)
         costs = queries.counts * tiling.per_query + sum(steps.counts for steps in keys) * tiling.per_key
         fewest_rows = min(FEWEST_TOKENS, self._budget.tokens) // max(1, *(steps.longest for steps in each))
         blocks: list[_Block] = []
         for some in cut_by_cost(queries.rows, costs, self._budget.block, max(1, fewest_rows)):
-            rows, own = (
-                slice(chunk.start + some.start, chunk.start + some.stop),
-                [steps.of_rows(some) for steps in each],
-            )
+            rows = slice(chunk.start + some.start, chunk.start + some.stop)
+            own = [steps.of_rows(some) for steps in each]
             own_queries = own[self._model.query]
             keeps_keys = sum(own[i].total for i in self._key_positions) <= tiling.kept_keys
             # Keys that are too many to keep are encoded again for each span of queries, so those are longer.
-            most = own_queries.total if own_queries.rows > 1 else tiling.query_span * (1 if keeps_keys else 4)
-            spans = spans_of(own_queries, most)
+            longest_span = tiling.query_span * (1 if keeps_keys else 4)
+            spans = spans_of(own_queries, own_queries.total if own_queries.rows > 1 else longest_span)
             encoded_keys = _EncodedKeys() if keeps_keys and (len(spans) > 1 or self._weights_writer) else None
             for span in spans:
                 blocks.append(

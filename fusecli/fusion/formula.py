@@ -37,21 +37,26 @@ def attention_fusion(
     mixed = attend(tokens.holding(layers.to_queries(query)))  # (tokens, heads * d)
     attended = layers.to_output(mixed)  # (tokens, hidden)
     if has_key is not None:
-        attended = ops.fill(attended, has_key if tokens.counts is None else np.repeat(has_key, tokens.counts), 0)
+        attended = _zero_unless(has_key, tokens.holding(attended), ops)
     return layers.post_norm(layers.residual(query) + attended)
+
+
+def _zero_unless(is_row_kept: np.ndarray, tokens: Tokens, ops: Ops) -> Array:
+    is_kept = is_row_kept if tokens.counts is None else np.repeat(is_row_kept, tokens.counts)
+    return ops.fill(tokens.values, is_kept, 0)
 
 
 class TokenLayers(NamedTuple):
     encoders: Sequence[Layer]  # each feature's projection
-    finish: Layer  # the MLP, or nothing
+    finish: Layer  # the MLP; for concat it changes nothing
 
 
 def token_fusion(layers: TokenLayers, features: Sequence[Array], ops: Ops) -> Array:
     """Concat and MLP fusion, which work token by token; and attention fusion of one feature, which only encodes it."""
-    encoded = [
-        encode(values) for encode, values in zip(layers.encoders, features, strict=True)
-    ]  # (tokens, hidden) each
-    return layers.finish(ops.concat(encoded, -1))
+    pairs = zip(layers.encoders, features, strict=True)
+    encoded = [encode(values) for encode, values in pairs]  # (tokens, hidden) each
+    joined = ops.concat(encoded, -1)  # (tokens, features * hidden)
+    return layers.finish(joined)
 
 
 def chain(*layers: Layer) -> Layer:

@@ -36,11 +36,9 @@ def head_specs(model: Model, samples: int, dtype: DType, output: OutputOptions) 
         ]
     bias = model.weights.tensors["head.bias"]
     shape = (samples,) if model.training.scalar_head else (samples, len(bias))
-    return [
-        TensorSpec(
-            HEAD_OUTPUTS[task], F64 if bias.itemsize == 8 and not output.dtype else dtype, shape, ("batch", "outputs")
-        )
-    ]
+    if bias.itemsize == 8 and not output.dtype:  # it was trained on float64 targets, whose offset may need that
+        dtype = F64
+    return [TensorSpec(HEAD_OUTPUTS[task], dtype, shape, ("batch", "outputs"))]
 
 
 def whole_samples(chunks: Sequence[slice], model: Model, frames: int | None) -> Sequence[slice]:
@@ -48,7 +46,8 @@ def whole_samples(chunks: Sequence[slice], model: Model, frames: int | None) -> 
     if not model.training.task or not chunks:
         return chunks
     most = min(chunks[0].stop, _MOST_OUTPUTS_HELD // len(model.weights.tensors["head.bias"]))
-    rows, step = chunks[-1].stop, max(1, most // (frames or 1)) * (frames or 1)
+    rows, rows_per_sample = chunks[-1].stop, frames or 1
+    step = max(1, most // rows_per_sample) * rows_per_sample
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
@@ -72,9 +71,8 @@ class ChunkHead:
 
     def refuse_empty_samples(self) -> None:
         if not self._counts.all():
-            raise empty_row_error(
-                self._chunk.start // self._frames + self._counts.argmin(), f"token in {self._name} for the head"
-            )
+            sample = self._chunk.start // self._frames + self._counts.argmin()
+            raise empty_row_error(sample, f"token in {self._name} for the head")
 
     def add(self, block: int, rows: slice, fused: Tokens, worker: Worker) -> None:
         """The head is linear, so it can take each block's sums before they are added up."""

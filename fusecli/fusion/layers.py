@@ -1,6 +1,6 @@
 """A backend's layers, made from weights as they are."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 from typing import Literal
 
@@ -22,11 +22,9 @@ class LayerMaker:
         self.ops, self.dtype = ops, dtype
 
     def load(self, values: np.ndarray | None, order: Literal["C", "K"] = "C") -> Array:
-        return (
-            None
-            if values is None
-            else self.ops.load(values.astype(self.dtype.storage, order, copy=False), self.dtype, self.dtype)
-        )
+        if values is None:
+            return None
+        return self.ops.load(values.astype(self.dtype.storage, order, copy=False), self.dtype, self.dtype)
 
     def linear(self, weight: np.ndarray, bias: np.ndarray | None = None) -> Layer:
         return partial(self.ops.linear, weight=self._matrix(weight), bias=self.load(bias))
@@ -85,16 +83,12 @@ class LayerMaker:
 
 
 def centred(weight: np.ndarray, bias: np.ndarray, storage: str) -> tuple[np.ndarray, np.ndarray]:
-    return np.subtract(weight, weight.mean(0, dtype="f8"), out=np.empty(weight.shape, storage)), bias - bias.mean(
-        dtype="f8"
-    )
+    centred_weight = np.subtract(weight, weight.mean(0, dtype="f8"), out=np.empty(weight.shape, storage))
+    return centred_weight, bias - bias.mean(dtype="f8")
 
 
 def token_layers(model: Model, make: LayerMaker) -> TokenLayers:
     weights, activate = model.weights, partial(make.ops.activate, activation=model.activation)
-    mlp: Sequence[Layer] = [
-        one for name in mlp_layers(weights.tensors) for one in (make.linear(*weights.affine(name)), activate)
-    ]
-    return TokenLayers(
-        [make.encoder(weights, i) for i in range(len(weights.widths))], chain(*mlp, make.post_norm(weights))
-    )
+    encoders = [make.encoder(weights, i) for i in range(len(weights.widths))]
+    mlp = [chain(make.linear(*weights.affine(name)), activate) for name in mlp_layers(weights.tensors)]
+    return TokenLayers(encoders, chain(*mlp, make.post_norm(weights)))

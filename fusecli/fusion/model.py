@@ -51,16 +51,24 @@ class Model(NamedTuple):
         return self.weights.fusion == "attention" and len(self.features) > 1
 
     @property
+    def roles(self) -> list[str]:
+        """Of the features, for reports."""
+        if self.weights.fusion != "attention":
+            return ["feature"] * len(self.features)
+        return ["query" if i == self.query else "key" for i in range(len(self.features))]
+
+    @property
     def description(self) -> str:
         weights = self.weights
-        if weights.fusion != "attention":
-            activation, means = (
-                [self.activation][: weights.fusion == "mlp"],
-                ["of each feature's mean"][: self.training.pools_first],
-            )
-            return ", ".join([weights.fusion, f"hidden {weights.hidden}", *activation, *means])
-        words = [f"hidden {weights.hidden}", counted(self.heads, "head"), "norm" if weights.norm else "no norm"]
-        words.append("residual" if self.residual else "no residual")
+        if weights.fusion == "attention":
+            words = [f"hidden {weights.hidden}", counted(self.heads, "head"), "norm" if weights.norm else "no norm"]
+            words.append("residual" if self.residual else "no residual")
+        else:
+            words = [weights.fusion, f"hidden {weights.hidden}"]
+        if weights.fusion == "mlp":
+            words.append(self.activation)
+        if self.training.pools_first:
+            words.append("of each feature's mean")
         if "post_norm.weight" in weights.tensors:
             words.append("post-norm")
         return ", ".join(words)
@@ -103,7 +111,8 @@ class Checkpoint(NamedTuple):
                 "the weights don't record their number of heads, and a wrong one would run without complaint",
                 "Give --heads as in training; `fusecli import-weights` records it for good.",
             )
-        heads = heads or (saved.heads if saved else DEFAULT_HEADS if self.is_new else 1)
+        default = DEFAULT_HEADS if self.is_new else 1
+        heads = heads or (saved.heads if saved else default)
         check_heads(self.weights.hidden, heads)
         return heads
 

@@ -20,7 +20,8 @@ def read_features(
     checkpoint: Checkpoint | None, catalog: Catalog, selection: Selection, token_by_token: bool
 ) -> Contents:
     """In the order that the checkpoint takes them; for new weights, as chosen."""
-    saved, widths = checkpoint and checkpoint.saved, checkpoint.weights.widths if checkpoint else ()
+    saved = checkpoint.saved if checkpoint else None
+    widths = checkpoint.weights.widths if checkpoint else ()
     is_named = bool(selection.features or selection.layers)
     if saved:
         selection = _as_saved(saved, catalog, selection)
@@ -95,7 +96,9 @@ def with_query_named(design: Design, contents: Contents) -> Design:
 
 def imported(checkpoint: Checkpoint, design: Design, names: Sequence[str]) -> Model:
     """The model, where no file shows the features and only their `names` are known."""
-    names, widths = names or (checkpoint.saved.features if checkpoint.saved else ()), checkpoint.weights.widths
+    widths = checkpoint.weights.widths
+    if not names and checkpoint.saved:
+        names = checkpoint.saved.features
     if len(set(names)) != len(widths) or len(names) != len(widths):
         raise InputError(
             f"the weights take features of widths {listed(widths)}, and the names given are {listed(names)}",

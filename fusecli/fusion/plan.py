@@ -43,13 +43,8 @@ class Fusion:
         heat_map: bool = False,
     ) -> None:
         """`source` says where the weights come from."""
-        self.weights, self.design, self.source, self.attention, self.heat_map = (
-            weights,
-            design,
-            source,
-            attention,
-            heat_map,
-        )
+        self.weights, self.design, self.source = weights, design, source
+        self.attention, self.heat_map = attention, heat_map
         self.jobs = 1  # of the whole run
         self._prepared: dict[object, Any] = {}
 
@@ -64,15 +59,12 @@ class Fusion:
         else:
             pools_first = weights.saved and weights.saved.training.pools_first
             token_by_token = weights.weights.fusion != "attention" and not pools_first
-            contents, checkpoint = (
-                read_features(None if weights.is_new else weights, catalog, selection, token_by_token),
-                weights,
-            )
+            contents = read_features(None if weights.is_new else weights, catalog, selection, token_by_token)
+            checkpoint = weights
         names = [feature.name for feature in contents.features]
         check_widths(names, [feature.width for feature in contents.features], checkpoint.weights.widths)
-        return FusionPlan(
-            contents, output, self, checkpoint, checkpoint.resolve(with_query_named(self.design, contents), names)
-        )
+        model = checkpoint.resolve(with_query_named(self.design, contents), names)
+        return FusionPlan(contents, output, self, checkpoint, model)
 
     def prepared(self, key: object, make: Callable[[], T]) -> T:
         """So that a batch prepares its weights once."""
@@ -100,12 +92,7 @@ class FusionPlan(Plan):
         self.sizes = self._sizes()
         self.flops = 2 * cost(cheapest(self.sizes), self.sizes) if model.attends else self._token_flops()
         self.details = self._details()
-        roles = (
-            ["query" if f is self.query else "key" for f in self.features]
-            if is_attention
-            else ["feature"] * len(self.features)
-        )
-        self.description = Description(f"fuse: {model.description}", roles, "tokens", "width", self._notes())
+        self.description = Description(f"fuse: {model.description}", model.roles, "tokens", "width", self._notes())
 
     def _check_recipes(self) -> None:
         conflict = first_conflict(self.made_from, self.model.training.made_from or ())
@@ -137,20 +124,15 @@ class FusionPlan(Plan):
 
     def _sizes(self) -> Sizes:
         features, model = [self.query, *self.keys], self.model
-        tokens, widths = (
-            tuple(feature.usual_steps for feature in features),
-            tuple(feature.width for feature in features),
-        )
+        tokens = tuple(feature.usual_steps for feature in features)
+        widths = tuple(feature.width for feature in features)
         has_one_key = len(self.keys) == 1 and self.keys[0].reader.steps == 1
         return Sizes(self.query.rows, tokens, widths, model.weights.hidden, model.heads, model.residual, has_one_key)
 
     def _token_flops(self) -> float:
         tokens = self.sizes.rows * (1 if self.model.training.pools_first else self.sizes.tokens[0])
-        return (
-            2
-            * tokens
-            * sum(values.size for name, values in self.model.weights.tensors.items() if "attention" not in name)
-        )
+        parameters = sum(values.size for name, values in self.model.weights.tensors.items() if "attention" not in name)
+        return 2 * tokens * parameters
 
     def _details(self) -> dict[str, Any]:
         model, weights = self.model, self.model.weights

@@ -36,9 +36,8 @@ def load_checkpoint(path: str, locator: Locator = Locator()) -> tuple[Checkpoint
 
 
 def _saved_model(weights: Weights, record: provenance.Record) -> Model:
-    settings, training = (
-        {name: record[name] for name in some if record.get(name) is not None} for some in (_SETTINGS, _TRAINING)
-    )
+    settings = {name: record[name] for name in _SETTINGS if record.get(name) is not None}
+    training = {name: record[name] for name in _TRAINING if record.get(name) is not None}
     types: dict[str, Any] = _SETTINGS | _TRAINING
     features = record.get("features")
     if not (
@@ -67,12 +66,10 @@ def check_weights_target(path: str, model: Model | None, force: bool, protected:
             earlier = load_checkpoint(path)[0].saved
         except (FileError, InputError):
             earlier = None
-        if not (
-            model and earlier and (earlier.weights.digest, _record(earlier)) == (model.weights.digest, _record(model))
-        ):
-            raise FileError(
-                f"this file exists{', and holds other weights' if model and earlier else ''}", FORCE_HINT, path
-            )
+        if not (model and earlier):
+            raise FileError("this file exists", FORCE_HINT, path)
+        if (earlier.weights.digest, _record(earlier)) != (model.weights.digest, _record(model)):
+            raise FileError("this file exists, and holds other weights", FORCE_HINT, path)
     check_writable(to)
 
 

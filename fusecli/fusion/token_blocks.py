@@ -47,18 +47,17 @@ class TokenBlocks:
         each = real_steps_of(self._features, rows)
         if self._pools_first:
             fused: Steps = EvenSteps(rows, 0, 1)
-            costs: PerRow = self._per_token + sum(
-                steps.counts * f.width for f, steps in zip(self._features, each, strict=True)
-            )
-            self._refuse_empty_rows(rows, each)
+            stored = [steps.counts * feature.width for feature, steps in zip(self._features, each, strict=True)]
+            costs: PerRow = self._per_token + sum(stored)
+            if not self._zero_empty_rows:
+                self._refuse_empty_rows(rows, each)
         else:
             fused = self._common_tokens(rows, each)
-            costs, each = fused.counts * self._per_token, [fused.stored_in(steps.stored_rows) for steps in each]
-        head = (
-            ChunkHead(self._model, self._outputs.head, self._features, chunk, each, fused)
-            if self._outputs.head
-            else None
-        )
+            costs = fused.counts * self._per_token
+            each = [fused.stored_in(steps.stored_rows) for steps in each]
+        head = None
+        if self._outputs.head:
+            head = ChunkHead(self._model, self._outputs.head, self._features, chunk, each, fused)
         blocks: list[_Block] = []
         for some in cut_by_cost(len(rows), costs, self._budget):
             block_rows, whole = slice(chunk.start + some.start, chunk.start + some.stop), fused.of_rows(some)
@@ -73,7 +72,7 @@ class TokenBlocks:
         return blocks
 
     def _refuse_empty_rows(self, rows: range, each: Sequence[Steps]) -> None:
-        for feature, steps in () if self._zero_empty_rows else zip(self._features, each, strict=True):
+        for feature, steps in zip(self._features, each, strict=True):
             if (row := steps.first_empty_row) is not None:
                 raise empty_row_error(feature.row_label(rows[row]), f"token in {feature.name}")
 

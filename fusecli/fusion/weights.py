@@ -39,7 +39,8 @@ def _concat_shapes(widths: Sequence[int], hidden: int, _present: Shapes) -> Shap
 def _mlp_shapes(widths: Sequence[int], hidden: int, present: Shapes) -> Shapes:
     shapes, inputs = projection_shapes(widths, hidden), hidden * len(widths)
     for layer in mlp_layers(present) or ["mlp.layers.0"]:
-        outputs = max((*present.get(f"{layer}.weight", ())[:1], 0)) or hidden
+        stored = present.get(f"{layer}.weight")
+        outputs = stored[0] if stored and stored[0] else hidden
         shapes |= {f"{layer}.weight": (outputs, inputs), f"{layer}.bias": (outputs,)}
         inputs = outputs
     return shapes

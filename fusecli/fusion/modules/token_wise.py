@@ -93,6 +93,9 @@ class MLPFusion(_TokenFusion):
         layers = mlp_layers(model.weights.tensors)
         dropout = 0.0 if layers[1:2] == ["mlp.layers.2"] else model.training.dropout
         numbers = {layer: f"mlp.layers.{i * (3 if dropout else 2)}" for i, layer in enumerate(layers)}
-        parts = ((*name.rpartition("."), values) for name, values in model.weights.tensors.items())
-        weights = Weights({f"{numbers.get(layer, layer)}.{part}": values for layer, _, part, values in parts})
-        return super().from_model(model._replace(weights=weights, training=model.training._replace(dropout=dropout)))
+        tensors = {}
+        for name, values in model.weights.tensors.items():
+            layer, _, part = name.rpartition(".")
+            tensors[f"{numbers.get(layer, layer)}.{part}"] = values
+        training = model.training._replace(dropout=dropout)
+        return super().from_model(model._replace(weights=Weights(tensors), training=training))
