@@ -184,19 +184,11 @@ class _UnequalRows(Exception):
 
 def _pieces(left: Column, right: Column) -> Iterator[_Piece]:
     size = math.prod(left.shape[1:])
-    pieces = zip(
-        boxes((left.rows, size), _PIECE_ELEMENTS),
-        left.pieces(_PIECE_ELEMENTS),
-        right.pieces(_PIECE_ELEMENTS),
-        strict=True,
-    )
+    places = boxes((left.rows, size), _PIECE_ELEMENTS)
+    pieces = zip(places, left.pieces(_PIECE_ELEMENTS), right.pieces(_PIECE_ELEMENTS), strict=True)
     for (rows, span), ours, theirs in pieces:
-        yield (
-            rows.start,
-            np.full(extent(rows), extent(span)),
-            decode(ours.ravel(), left.dtype),
-            decode(theirs.ravel(), right.dtype),
-        )
+        counts = np.full(extent(rows), extent(span))
+        yield rows.start, counts, decode(ours.ravel(), left.dtype), decode(theirs.ravel(), right.dtype)
 
 
 def _ragged_pieces(left: Column, right: Column) -> Iterator[_Piece]:
@@ -256,4 +248,5 @@ def _lowest_cosine(products: np.ndarray) -> float:
     """Two rows of zeros agree; one of zeros is at right angles to any other."""
     both, ours, theirs = products
     lengths = np.sqrt(ours) * np.sqrt(theirs)
-    return float(np.where(lengths > 0, both / np.where(lengths > 0, lengths, 1), ours == theirs).min(initial=1))
+    cosines = np.divide(both, lengths, out=(ours == theirs).astype("f8"), where=lengths > 0)
+    return float(cosines.min(initial=1))

@@ -53,9 +53,9 @@ def as_texts(tensor: Tensor, name: str) -> np.ndarray:
         )
     values = tensor.values().ravel()
     if values.dtype.kind == "f":
-        if not (
-            is_whole := (values == np.floor(values)) & (abs(values) <= 2.0 ** (np.finfo(values.dtype).nmant + 1))
-        ).all():
+        largest_exact = 2.0 ** (np.finfo(values.dtype).nmant + 1)
+        is_whole = (values == np.floor(values)) & (abs(values) <= largest_exact)
+        if not is_whole.all():
             cause = f"{name} is {values[is_whole.argmin()]} in row {is_whole.argmin()}, which can't be an id"
             raise InputError(cause, "Save the ids as text or as integers.")
         values = values.astype("i8")
@@ -143,7 +143,9 @@ class Aligner:
             if origin < catalog.inputs and (extra := len(index) - int((~absent).sum())):
                 notes.append(f"{counted(extra, 'row')} of {catalog.sources[origin].path} matched none and went unused")
         orders |= {i: np.full(len(wanted), ABSENT) for i, source in enumerate(catalog.sources) if source.is_stand_in}
-        is_whole = np.logical_and.reduce([np.ones(len(wanted), bool), *(order != ABSENT for order in orders.values())])
+        is_whole = np.ones(len(wanted), bool)
+        for order in orders.values():
+            is_whole &= order != ABSENT
         rows, table_rows = len(wanted), stored_rows.get(catalog.inputs, 0)
         if not is_whole.all() and self._selection.missing == "drop":
             orders = {i: orders.get(i, np.arange(rows))[is_whole] for i in range(len(catalog.sources))}
@@ -213,22 +215,19 @@ class Aligner:
             ],
         )
 
+    def _is_stored_id(self, entry: Entry) -> bool:
+        """Of an input's rows. One that fusecli made of a file's name doesn't count."""
+        feature, tensor = self._features.get(entry.origin), entry.tensor
+        is_generated = entry.own_name == ID and "id_of_file" in self._catalog.records[entry.origin]
+        if is_generated or self._catalog.is_column(entry) or (feature and feature.is_one_sample):
+            return False
+        return _has_id_name(entry) and len(tensor.shape) == 1 and tensor.dtype.kind in ("text", "integer")
+
     def _refuse_differing_ids(self) -> None:
         """Rows are about to be paired by their positions."""
         by_name: dict[str, list[tuple[int, Tensor]]] = {}
-        for entry in self._catalog.entries:
-            is_id = (
-                len(entry.tensor.shape) == 1 and _has_id_name(entry) and entry.tensor.dtype.kind in ("text", "integer")
-            )
-            feature = self._features.get(entry.origin)
-            is_generated = entry.own_name == ID and "id_of_file" in self._catalog.records[entry.origin]
-            if (
-                is_id
-                and not is_generated
-                and not self._catalog.is_column(entry)
-                and not (feature and feature.is_one_sample)
-            ):
-                by_name.setdefault(entry.own_name, []).append((entry.origin, entry.tensor))
+        for entry in filter(self._is_stored_id, self._catalog.entries):
+            by_name.setdefault(entry.own_name, []).append((entry.origin, entry.tensor))
         for origin, rows in self._row_tensors.items():
             by_name.setdefault(ID, []).append((origin, text_tensor([entry.own_name for entry in rows])))
         for name, ((first_origin, first), *others) in by_name.items():
@@ -252,9 +251,9 @@ def _has_id_name(entry: Entry) -> bool:
 
 def row_notes(rows: int, dropped: int, table_rows: int) -> list[str]:
     """For the report on a whole run."""
-    notes = (
-        [f"{counted(dropped, 'row')} without a partner {'was' if dropped == 1 else 'were'} left out"] if dropped else []
-    )
+    notes = []
+    if dropped:
+        notes.append(f"{counted(dropped, 'row')} without a partner {'was' if dropped == 1 else 'were'} left out")
     if table_rows > rows:
         notes.append(f"{counted(table_rows - rows, 'row')} of the table went unused")
     return notes

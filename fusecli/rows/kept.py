@@ -107,26 +107,31 @@ def per_row(tensor: Tensor, name: str, flag: str, rows: int, is_one_sample: bool
 def check_copies_agree(first: Column, other: Column, flag: str) -> None:
     if first.shape != other.shape:
         raise InputError(f"{first.name} has another shape than {other.name}", f"Name one alone: {flag} {first.name}.")
-    if "text" in (first.dtype.kind, other.dtype.kind) or first.order is not None or other.order is not None:
-        as_text = "text" in (first.dtype.kind, other.dtype.kind)
-        present = [np.ones(first.rows, bool) if one.order is None else one.order != ABSENT for one in (first, other)]
-        rows = np.flatnonzero(present[0] & present[1])
-        ours, theirs = (
-            one.repeated(rows).texts() if as_text else one.repeated(rows).values() for one in (first, other)
-        )
-        differing = rows[_differ(ours, theirs).reshape(len(rows), math.prod(first.shape[1:])).any(1)][:1].tolist()
-    else:
-        differing, seen = [], 0
-        for ours, theirs in zip(first.pieces(), other.pieces(), strict=True):
-            if (differs := _differ(decode(ours, first.dtype), decode(theirs, other.dtype)).ravel()).any():
-                differing = [(seen + int(differs.argmax())) // math.prod(first.shape[1:])]
-                break
-            seen += ours.size
-    if differing:
+    is_plain = all(one.dtype.kind != "text" and one.order is None for one in (first, other))
+    row = _first_difference_streamed(first, other) if is_plain else _first_difference_where_present(first, other)
+    if row is not None:
         raise InputError(
-            f"{first.name} and {other.name} differ in row {differing[0]}",
+            f"{first.name} and {other.name} differ in row {row}",
             "If the inputs hold the same rows in another order, match them with --on; otherwise name one of the two.",
         )
+
+
+def _first_difference_streamed(first: Column, other: Column) -> int | None:
+    seen = 0
+    for ours, theirs in zip(first.pieces(), other.pieces(), strict=True):
+        if (differs := _differ(decode(ours, first.dtype), decode(theirs, other.dtype)).ravel()).any():
+            return (seen + int(differs.argmax())) // math.prod(first.shape[1:])
+        seen += ours.size
+    return None
+
+
+def _first_difference_where_present(first: Column, other: Column) -> int | None:
+    present = [np.ones(first.rows, bool) if one.order is None else one.order != ABSENT for one in (first, other)]
+    rows = np.flatnonzero(present[0] & present[1])
+    read = Column.texts if "text" in (first.dtype.kind, other.dtype.kind) else Column.values
+    differs = _differ(read(first.repeated(rows)), read(other.repeated(rows)))
+    differing = rows[differs.reshape(len(rows), math.prod(first.shape[1:])).any(1)]
+    return int(differing[0]) if differing.size else None
 
 
 def _differ(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
