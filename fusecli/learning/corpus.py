@@ -59,7 +59,7 @@ class Corpus:
         self, found: Found, selection: Selection, labelling: Labelling, needs: Needs, arrange: Arrange | None = None
     ) -> None:
         self.jobs, self._found = [Job(group, "") for group in found.groups], found
-        self.sizes, self.files = survey(self.jobs, once_each=True)
+        _, self.files = survey(self.jobs, once_each=True)
         self._selection = found.added_to(selection)
         self._labelling, self._needs, self._arrange = labelling, needs, arrange
         self.recipes = SameRecipes(selection.allow_mixed)

@@ -44,7 +44,6 @@ class Candidate(NamedTuple):
 class Probed(NamedTuple):
     task: str
     rows: int
-    scored_rows: int
     classes: int
     split: str
     baseline: float
@@ -95,7 +94,6 @@ class Probe:
         return Probed(
             corpus.targets.task,
             len(task.parts),
-            rows,
             task.targets.classes,
             f"{how} ({corpus.splitter.description})",
             self._baseline(),
