@@ -9,7 +9,7 @@ import typer
 from fusecli.base.errors import FusecliError, UsageError
 from fusecli.base.text import counted, listed, shape_text
 from fusecli.cli.console import Cell, Printer, print_json, show_error
-from fusecli.cli.options import Json, Texts, option, split_names
+from fusecli.cli.options import Texts, option, split_names
 from fusecli.cli.report import shortened
 from fusecli.rows.difference import Comparison, Difference, compare
 from fusecli.rows.table import open_any
@@ -23,12 +23,17 @@ def command(
     second: Annotated[str, typer.Argument(metavar="B", help="Another.")],
     tolerance: Annotated[
         float,
-        option("Comparison", "--tolerance", metavar="X", help="For the largest difference over the largest value."),
+        option(
+            "Comparison",
+            "--tolerance",
+            metavar="X",
+            help="The largest difference allowed, as a share of the largest value.",
+        ),
     ] = 1e-5,
     on: Annotated[
         Texts, option("Comparison", "--on", metavar="NAME[,NAME]", help="Match the rows by these ids.")
     ] = None,
-    as_json: Json = False,
+    as_json: Annotated[bool, option("Report", "--json", help="Print JSON instead.")] = False,
 ) -> int:
     """Compare two files' tensors. The exit status is 0 if they agree, 1 if not, and 2 if one can't be read."""
     if not 0 <= tolerance < math.inf:
@@ -59,32 +64,34 @@ def _as_json(difference: Difference) -> dict[str, object]:
 
 
 def _show(to: Printer, comparison: Comparison, paths: tuple[str, str], tolerance: float) -> None:
-    rows: list[list[Cell]] = []
-    for one in sorted(comparison.differences, key=lambda one: one.agrees):
-        verdict = "agrees" if one.agrees else one.obstacle or "differs"
-        numbers = [
-            "" if value is None else f"{value:{style}}"
-            for value, style in ((one.error, ".1e"), (one.cosine, ".6f"), (one.worst_row, "d"))
-        ]
-        name, shape = " / ".join(dict.fromkeys(one.names)), shape_text(one.shape)
-        rows.append(
-            [
-                [(name, "bold")],
-                [(shape, "cyan")],
-                *([(text, "")] for text in numbers),
-                [(verdict, "green" if one.agrees else "red")],
-            ]
-        )
-    if rows:
-        heading: list[Cell] = [
-            [(text, "dim")] for text in ("tensor", "shape", "difference", "lowest cosine", "worst row", "")
-        ]
-        to.table([heading, *shortened(rows, name_column=0)])
+    if differences := sorted(comparison.differences, key=lambda one: one.agrees):
+        titles = ("tensor", "shape", "relative difference", "lowest cosine", "worst row", "")
+        to.table([[[(title, "dim")] for title in titles], *shortened(list(map(_row, differences)), name_column=0)])
         to.line()
     for path, names, unmatched in zip(paths, comparison.only_in, comparison.unmatched_rows, strict=True):
-        for what in filter(None, (names and listed(names), unmatched and counted(unmatched, "row"))):
-            to.line((f"only in {path}: {what}", "dim"), wrap=True)
-    if comparison.agrees:
-        to.line((f"they agree within {tolerance:g}", "green"))
-    else:
-        to.line(("they differ" if rows else "they have no tensor in common", "red"))
+        if names:
+            to.line((f"only in {path}: {listed(names)}", "dim"), wrap=True)
+        if unmatched:
+            to.line((f"only in {path}: {counted(unmatched, 'row')}", "red"), wrap=True)
+    to.line((_verdict(comparison, tolerance), "green" if comparison.agrees else "red"))
+
+
+def _row(difference: Difference) -> list[Cell]:
+    numbers = ((difference.error, ".2g"), (difference.cosine, ".6f"), (difference.worst_row, "d"))
+    return [
+        [(" / ".join(dict.fromkeys(difference.names)), "bold")],
+        [(shape_text(difference.shape), "cyan")],
+        *([("" if value is None else f"{value:{style}}", "")] for value, style in numbers),
+        [("agrees", "green") if difference.agrees else (difference.obstacle or "differs", "red")],
+    ]
+
+
+def _verdict(comparison: Comparison, tolerance: float) -> str:
+    compared, differing = len(comparison.differences), sum(not one.agrees for one in comparison.differences)
+    if not compared:
+        return "they have no tensor in common"
+    if differing:
+        return f"they differ in {differing:,} of {counted(compared, 'tensor')} compared"
+    if not comparison.agrees:
+        return f"they have different rows; those in both agree within {tolerance:g}"
+    return f"they agree within {tolerance:g}, in {counted(compared, 'tensor')} compared"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusecli.base.errors import Choice, FileError, InputError
-from fusecli.base.text import shape_text
+from fusecli.base.text import counted, shape_text
 from fusecli.batch.discovery import Found
 from fusecli.batch.merge import SameRecipes
 from fusecli.batch.run import survey
@@ -20,11 +20,12 @@ from fusecli.learning.targets import Targets, as_targets, read_target
 from fusecli.rows.catalog import Catalog
 from fusecli.rows.contents import Arrange, Contents, read_contents
 from fusecli.rows.feature import Feature
-from fusecli.rows.ids import row_notes
+from fusecli.rows.ids import row_notes, shown
 from fusecli.rows.kept import Column
 from fusecli.rows.mask_names import words_of
 from fusecli.rows.options import Selection
 from fusecli.rows.selection import Needs
+from fusecli.rows.steps import ABSENT
 
 _GROUP_WORDS = {"episode", "group", "subject", "patient", "speaker"}
 
@@ -52,21 +53,19 @@ class Corpus:
     targets: Targets
     splitter: Splitter
     features: list[Feature]  # the first file's, to describe all by
+    has_same_names = True  # in every file, which a lone tensor needn't
 
     def __init__(
         self, found: Found, selection: Selection, labelling: Labelling, needs: Needs, arrange: Arrange | None = None
     ) -> None:
         self.jobs, self._found = [Job(group, "") for group in found.groups], found
-        self.sizes, self.files = survey(self.jobs, once_each=True)
-        self._selection, self._labelling, self._needs, self._arrange = (
-            found.added_to(selection),
-            labelling,
-            needs,
-            arrange,
-        )
+        _, self.files = survey(self.jobs, once_each=True)
+        self._selection = found.added_to(selection)
+        self._labelling, self._needs, self._arrange = labelling, needs, arrange
         self.recipes = SameRecipes(selection.allow_mixed)
         self.first_rows, self.dropped_rows = [0], 0
         self._stamps: list[object] = []
+        self._is_table_row_taken: np.ndarray | None = None
 
     def read(self, visit: Callable[[Contents], None]) -> None:
         """Open each input in turn, for its labels and for `visit`."""
@@ -81,6 +80,7 @@ class Corpus:
                 elif form != first_form:
                     cause = f"it holds {form}, but {self.jobs[0].label} holds {first_form}"
                     raise InputError(cause, "Use files with the same features; check --features and --layout.")
+                self.has_same_names &= [f.name for f in contents.features] == [f.name for f in self.features]
                 if labelling.split is None and labelling.groups is None:
                     _refuse_unused_groups(contents)
                 self.recipes.add(recipes_of(contents), job.label)
@@ -89,6 +89,7 @@ class Corpus:
                     columns["--split"].append(stated_parts(named["--split"].texts(), named["--split"].name))
                 if "--groups" in named:
                     columns["--groups"].append(_group_ids(named["--groups"]))
+                self._refuse_ids_seen_before(contents)
                 self._note(contents)
                 visit(contents)
         joined = {flag: np.concatenate(parts) for flag, parts in columns.items()}
@@ -96,6 +97,23 @@ class Corpus:
         self.splitter = Splitter(
             self.targets, labelling.split, joined.get("--split"), joined.get("--groups"), labelling.seed
         )
+
+    def _refuse_ids_seen_before(self, contents: Contents) -> None:
+        """If each shard numbers its rows from 0, all would get the labels of the first."""
+        alignment = contents.alignment
+        if not alignment.ids or (order := alignment.order_of(contents.catalog.inputs)) is None:
+            return
+        if self._is_table_row_taken is None:
+            self._is_table_row_taken = np.zeros(alignment.table_rows, bool)
+        rows = np.flatnonzero(order != ABSENT)
+        if (repeated := rows[self._is_table_row_taken[order[rows]]]).size:
+            ids = Column(alignment.ids.name, alignment.ids.tensor, alignment.rows, alignment.order_of(0))
+            raise InputError(
+                f"{ids.name} holds {counted(len(repeated), 'id')} that an earlier input has too, "
+                f"first {shown(ids.texts()[repeated[0]])}",
+                "Give each row of the run an id of its own, or name other ids with --on.",
+            )
+        self._is_table_row_taken[order[rows]] = True
 
     def _note(self, contents: Contents) -> None:
         alignment = contents.alignment
@@ -145,9 +163,8 @@ def _form(features: list[Feature], target: Column) -> str:
     is_alone = len({feature.entry.whole for feature in features}) == 1
     described = []
     for feature in features:
-        shape = (
-            ["batch", *feature.shape[1:-2], "tokens", feature.width] if feature.has_steps else ["batch", feature.width]
-        )
+        axes = [*feature.shape[1:-2], "tokens"] if feature.has_steps else []
+        shape = ["batch", *axes, feature.width]
         described.append(f"{'a feature' if is_alone else feature.name} {shape_text(shape)}")
     return f"{', '.join(described)} and {target.dtype.kind} targets {shape_text(['batch', *target.shape[1:]])}"
 
@@ -155,11 +172,8 @@ def _form(features: list[Feature], target: Column) -> str:
 def _refuse_unused_groups(contents: Contents) -> None:
     ranks = (0, 1) if any(feature.is_one_sample for feature in contents.features) else (1,)
     for entry in contents.catalog.entries:
-        if (
-            entry in contents.used
-            or len(entry.tensor.shape) not in ranks
-            or entry.tensor.dtype.kind not in ("integer", "text")
-        ):
+        is_column = len(entry.tensor.shape) in ranks and entry.tensor.dtype.kind in ("integer", "text")
+        if not is_column or entry in contents.used:
             continue
         in_spite = Choice(("--split", "random"), "the rows are independent of each other all the same")
         if entry.last_name.lower() == "split":

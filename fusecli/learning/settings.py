@@ -25,6 +25,11 @@ class Evaluation(NamedTuple):
     score: Score
     baseline: float
 
+    @property
+    def merit(self) -> tuple[float, float]:
+        """For comparing: of equal scores, that with the lower loss is better."""
+        return self.score.value, -self.loss
+
 
 class Trained(NamedTuple):
     model: Model
@@ -33,3 +38,7 @@ class Trained(NamedTuple):
     best_epoch: int
     epochs: int
     device: str
+
+    @property
+    def evaluations(self) -> dict[str, Evaluation]:
+        return {"validation": self.validation} | ({"test": self.test} if self.test else {})

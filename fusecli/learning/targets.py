@@ -24,11 +24,14 @@ class Targets(NamedTuple):
         return "classification" if self.classes else "regression"
 
 
+def _is_regressed(is_floating_point: bool, task: str | None) -> bool:
+    return is_floating_point if task is None else task == "regress"
+
+
 def read_target(column: Column, task: str | None) -> np.ndarray:
     """One file's, checked."""
     kind, shape = column.dtype.kind, column.shape
-    has_columns = kind == "float" or task == "regress"
-    if kind == "unsupported" or len(shape) > (2 if has_columns and task != "classify" else 1) or 0 in shape[1:]:
+    if kind == "unsupported" or len(shape) > (2 if _is_regressed(kind == "float", task) else 1) or 0 in shape[1:]:
         raise InputError(
             f"the target {column.name} is {column.dtype.name} {shape_text(shape)}",
             "Give classes (batch,) as integers or text, or values (batch,) or (batch, outputs) in floating point; "
@@ -53,32 +56,30 @@ def read_target(column: Column, task: str | None) -> np.ndarray:
 
 def as_targets(values: np.ndarray, name: str, task: str | None) -> Targets:
     """`values` are those of all files."""
-    if task == "regress" or (values.dtype.kind == "f" and task is None):
-        table = values.astype("f8").reshape(len(values), int(np.prod(values.shape[1:])))
+    if len(values) < 2:
+        raise InputError(f"training and scoring need a row each, and the inputs have {len(values)}", "Give more rows.")
+    if (values == values[0]).all():
+        raise InputError(
+            f"the target {name} is the same in every row, so there is nothing to predict", "Check --target."
+        )
+    if _is_regressed(values.dtype.kind == "f", task):
+        table = values.astype("f8").reshape(len(values), -1)
         return Targets(table, is_scalar=values.ndim == 1, is_float64=values.dtype == np.float64)
     distinct, classes = np.unique(values, return_inverse=True)
-    is_numbered = (
-        values.dtype.kind in "biu" and len(values) > 0 and distinct[0] >= 0 and int(distinct[-1]) < limits.CLASSES
-    )
-    count = int(distinct[-1]) + 1 if is_numbered else len(distinct)
-    if task is None and len(values) > 1 and len(values) < _FEWEST_ROWS_PER_CLASS * count:
-        amounts = [Choice(("--task", "regress"), "they are amounts")] if is_numbered else []
-        raise InputError(
-            f"the target {name} would give {count:,} classes for {len(values):,} rows",
-            choices=[*amounts, Choice(("--task", "classify"), "they really are classes")],
-        )
-    if count > limits.CLASSES:
-        raise InputError(
-            f"the target {name} has {count:,} classes, over the limit of {limits.CLASSES:,}", "Join rare ones."
-        )
-    if len(distinct) == 1 and len(values) > 1:
-        raise InputError(
-            f"the target {name} is the same in every row, so there is nothing to tell apart", "Check --target."
-        )
-    if is_numbered:
+    if values.dtype.kind in "biu" and distinct[0] >= 0 and int(distinct[-1]) < limits.CLASSES:
+        count = int(distinct[-1]) + 1
+        if task is None and values.dtype != bool and len(values) < _FEWEST_ROWS_PER_CLASS * count:
+            amounts = Choice(("--task", "regress"), "they are amounts")
+            raise InputError(
+                f"the target {name} would give {count:,} classes for {len(values):,} rows",
+                choices=[amounts, Choice(("--task", "classify"), "they really are classes")],
+            )
         return Targets(values.astype("i8"), count)
-    names = [
-        value.decode(errors="replace") if isinstance(value, bytes) else f"{value:.15g}" for value in distinct.tolist()
-    ]
-    order = sorted(range(count), key=lambda i: natural_key(names[i]) if values.dtype.kind == "S" else i)
-    return Targets(np.argsort(order)[classes], count, [names[i] for i in order])
+    if len(distinct) > limits.CLASSES:
+        cause = f"the target {name} has {len(distinct):,} classes, over the limit of {limits.CLASSES:,}"
+        raise InputError(cause, "Join rare ones.")
+    if values.dtype.kind != "S":
+        return Targets(classes, len(distinct), [str(value).removesuffix(".0") for value in distinct])
+    names = [text.decode(errors="replace") for text in distinct.tolist()]
+    order = sorted(range(len(names)), key=lambda i: natural_key(names[i]))
+    return Targets(np.argsort(order)[classes], len(names), [names[i] for i in order])

@@ -12,6 +12,7 @@ from fusecli.fusion.formula import Layer, TokenLayers, token_fusion, unchanged
 from fusecli.fusion.model import Model
 from fusecli.fusion.modules.base import OPS, FusionModule
 from fusecli.fusion.weights import Weights, mlp_layers
+from fusecli.rows.padding import empty_row_error
 from fusecli.rows.steps import Steps, steps_in_all
 
 _ACTIVATIONS = {"gelu": nn.GELU, "relu": nn.ReLU, "silu": nn.SiLU, "tanh": nn.Tanh}
@@ -22,7 +23,12 @@ class _TokenFusion(FusionModule):
         return unchanged
 
     def _steps_to_read(self, each: list[Steps], frames: int, zero_empty_rows: bool) -> tuple[list[Steps], int]:
-        return [steps_in_all(each)] * len(each), 0
+        if not self.pools_first:
+            return [steps_in_all(each)] * len(each), 0
+        for name, steps in zip(self.input_features, each, strict=True):
+            if not zero_empty_rows and (row := steps.first_empty_row) is not None:
+                raise empty_row_error(row // frames, f"token in {name}")
+        return each, 0
 
     def fuse_tokens(self, features: Sequence[Tokens]) -> Tokens:
         layers = TokenLayers(list(self.projections), self._finish())
@@ -57,10 +63,10 @@ class MLPFusion(_TokenFusion):
         super().__init__(input_features, output_name, hidden_dimension, dropout)
         if activation_name not in _ACTIVATIONS:
             raise UsageError(f"activation_name can't be {activation_name!r}", f"Give one of {listed(_ACTIVATIONS)}.")
-        if not mlp_hidden_dims:
-            raise UsageError("mlp_hidden_dims is empty", "Give the width of each layer, or use ConcatFusion.")
+        if min(mlp_hidden_dims, default=0) < 1:
+            cause = f"mlp_hidden_dims can't be {mlp_hidden_dims}"
+            raise UsageError(cause, "Give the width of each layer, or use ConcatFusion.")
         self.activation_name, self.output_dim = activation_name, hidden_dimension * len(input_features)
-        self._add_projections()
         layers = nn.Sequential()
         for width in mlp_hidden_dims:
             layers += nn.Sequential(nn.Linear(self.output_dim, width), _ACTIVATIONS[activation_name]())
@@ -68,6 +74,7 @@ class MLPFusion(_TokenFusion):
                 layers.append(nn.Dropout(dropout))
             self.output_dim = width
         self.mlp = nn.ModuleDict({"layers": layers})
+        self._add_projections()
 
     def _finish(self) -> Layer:
         return self.mlp["layers"]
@@ -86,6 +93,9 @@ class MLPFusion(_TokenFusion):
         layers = mlp_layers(model.weights.tensors)
         dropout = 0.0 if layers[1:2] == ["mlp.layers.2"] else model.training.dropout
         numbers = {layer: f"mlp.layers.{i * (3 if dropout else 2)}" for i, layer in enumerate(layers)}
-        parts = ((*name.rpartition("."), values) for name, values in model.weights.tensors.items())
-        weights = Weights({f"{numbers.get(layer, layer)}.{part}": values for layer, _, part, values in parts})
-        return super().from_model(model._replace(weights=weights, training=model.training._replace(dropout=dropout)))
+        tensors = {}
+        for name, values in model.weights.tensors.items():
+            layer, _, part = name.rpartition(".")
+            tensors[f"{numbers.get(layer, layer)}.{part}"] = values
+        training = model.training._replace(dropout=dropout)
+        return super().from_model(model._replace(weights=Weights(tensors), training=training))
