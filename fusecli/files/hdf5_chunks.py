@@ -73,7 +73,7 @@ class ChunkIndex:
         addresses = self._addresses.ravel()
         # Chunks that follow each other in the file too are one extent, and take one call.
         firsts = np.flatnonzero(np.r_[True, np.diff(addresses) != np.diff(starts)])
-        bounds, extents = np.append(starts[firsts], self._shape[0] * strides[0]).data, addresses[firsts].data
+        bounds, extents = np.append(starts[firsts], [self._shape[0] * strides[0]]).data, addresses[firsts].data
         read = self._file.read
         return JoinedStore(bounds, lambda index, address, into: read(extents[index] + address, into))
 

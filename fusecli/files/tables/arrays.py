@@ -27,7 +27,7 @@ def text_array(texts: Iterable[str]) -> pa.Array:
 
 
 def list_array(items: pa.Array, lengths: np.ndarray) -> pa.Array:
-    return pa.ListArray.from_arrays(number_array(np.append(0, lengths).cumsum(dtype="i4")), items)
+    return pa.ListArray.from_arrays(number_array(np.concatenate([[0], lengths]).cumsum(dtype="i4")), items)
 
 
 def text_bytes(texts: pa.Array) -> pa.Buffer:
