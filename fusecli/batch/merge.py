@@ -18,7 +18,7 @@ from fusecli.engine.summary import output_lines
 from fusecli.files.atomic import Destination
 from fusecli.files.overwrite import FileId, check_replaceable
 from fusecli.files.recipes import Recipe, first_conflict
-from fusecli.files.results import SafetensorsResult
+from fusecli.files.results import ParquetResult, SafetensorsResult
 from fusecli.files.scratch import ScratchFile
 from fusecli.files.stores import OpenFile, Store
 from fusecli.files.tensors import Tensor, row_major_strides, tensor_of
@@ -156,11 +156,13 @@ class Merge:
         if made_from := self._recipes.recipes(len(self._first.made_from)):
             record["made_from"] = made_from
         sources, listing, extra = f"[{','.join([*self._sources, *self._side_sources])}]", b"", []
-        self._sources = []
+        self._sources, notes = [], []
         if len(sources) + sources.count('"') > limits.HEADER_BYTES * 15 // 16:
             sources, listing = "[]", sources.encode()
             if options.format is SafetensorsResult:
                 extra, record["sources_tensor"] = [TensorSpec(SOURCES, U8, (len(listing),))], SOURCES
+            elif options.format is ParquetResult:
+                notes = ["the record has no room for so many inputs' paths; a .safetensors result lists them all"]
         file = options.format([*specs, *extra], record)
         if not options.dry_run:
             with file.writing(self._output, sources, self.check) as writer:
@@ -168,7 +170,7 @@ class Merge:
                 if extra:
                     writer.write(SOURCES, 0, np.frombuffer(listing, "u1"))
         computed = sum(spec.name in self._first.computed for spec in specs)
-        merged = summary._replace(outputs=output_lines(specs, computed), notes=(*summary.notes, *file.notes))
+        merged = summary._replace(outputs=output_lines(specs, computed), notes=(*summary.notes, *notes, *file.notes))
         self._outcomes[0] = self._outcomes[0]._replace(extra=merged)
 
     def _copy_parts(self, specs: Sequence[TensorSpec], writer: Writer) -> None:

@@ -14,6 +14,7 @@ from fusecli.base.errors import FileError, unreadable
 # A read call costs as much as copying this much, so shorter gaps are read and dropped.
 CALL_BYTES = 12 << 10
 _WINDOW_BYTES = 1 << 20
+_GAP_BYTES = 8 * CALL_BYTES  # picking items out of a read costs several calls more
 # Threads that make short reads from the page cache at once spend their time passing the interpreter lock, so they
 # take turns. A turn that is long in coming means a slow disk, where reading at once is better.
 _SHORT_READS, _TURN_SECONDS = threading.Lock(), 0.05
@@ -42,7 +43,7 @@ class Store:
             return
         order = np.argsort(addresses)
         ordered = addresses[order]
-        starts = np.flatnonzero(np.diff(ordered // _WINDOW_BYTES) | (np.diff(ordered) > size + CALL_BYTES)) + 1
+        starts = np.flatnonzero(np.diff(ordered // _WINDOW_BYTES) | (np.diff(ordered) > size + _GAP_BYTES)) + 1
         for start, stop in zip([0, *starts.tolist()], [*starts.tolist(), count], strict=True):
             first = int(ordered[start])
             cover = np.empty(int(ordered[stop - 1]) + size - first, "u1")

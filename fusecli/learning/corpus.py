@@ -20,7 +20,8 @@ from fusecli.learning.targets import Targets, as_targets, read_target
 from fusecli.rows.catalog import Catalog
 from fusecli.rows.contents import Arrange, Contents, read_contents
 from fusecli.rows.feature import Feature
-from fusecli.rows.ids import row_notes, shown
+from fusecli.rows.id_index import shown
+from fusecli.rows.ids import row_notes
 from fusecli.rows.kept import Column
 from fusecli.rows.mask_names import words_of
 from fusecli.rows.options import Selection

@@ -12,7 +12,7 @@ from fusecli.base.errors import InputError
 from fusecli.base.slicing import starts_of
 from fusecli.base.text import counted
 from fusecli.learning.targets import Targets
-from fusecli.rows.ids import shown
+from fusecli.rows.id_index import shown
 
 KINDS = ("last", "random")  # any other --split names a column
 TRAIN, VALIDATION, TEST = range(3)

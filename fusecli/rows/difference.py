@@ -9,19 +9,21 @@ import numpy as np
 
 from fusecli.base.errors import FileError, InputError, blame_file
 from fusecli.base.minifloats import decode
-from fusecli.base.slicing import boxes, cut, extent, starts_of
+from fusecli.base.slicing import boxes, cut, extent
 from fusecli.base.text import shape_text
 from fusecli.files.results import OFFSETS
 from fusecli.files.source import Source
 from fusecli.files.tensors import PackedTensor, RaggedTensor, Tensor, tensor_of
 from fusecli.rows.catalog import Catalog
-from fusecli.rows.ids import ID, as_texts, index_of
+from fusecli.rows.gaps import Gaps
+from fusecli.rows.id_index import IdIndex
+from fusecli.rows.ids import ID, as_texts
 from fusecli.rows.kept import Column
 from fusecli.rows.options import BY_POSITION
 from fusecli.rows.readers import ListReader
 from fusecli.rows.steps import ABSENT
 
-_PIECE_ELEMENTS = 1 << 17
+_PIECE_ELEMENTS = 1 << 16
 _Piece = tuple[int, np.ndarray, np.ndarray, np.ndarray]  # the first row, each row's elements, and both files' values
 
 
@@ -143,9 +145,9 @@ def _matched(
             cause = f"it has no ids named {' or '.join(on)}"
             raise InputError(cause, "`fusecli inspect` shows its tensors.", source.path)
         with blame_file(source.path):
-            indexes.append(index_of(as_texts(tensors[ids], ids), ids, source.path))
+            indexes.append(IdIndex(as_texts(tensors[ids], ids), ids, source.path))
         rest.append({name: tensor for name, tensor in tensors.items() if name != ids})
-    positions = np.array([indexes[1].get(id, ABSENT) for id in indexes[0]], "i8")
+    positions = indexes[1].rows_of(indexes[0].ids)
     common = np.flatnonzero(positions != ABSENT)
     return _Side(rest[0], len(indexes[0]), common), _Side(rest[1], len(indexes[1]), positions[common])
 
@@ -163,7 +165,7 @@ def _difference(left: Column, right: Column, tolerance: float) -> Difference:
     if "text" in kinds:
         rows = np.flatnonzero(left.texts() != right.texts())
         return differs._replace(worst_row=stored(int(rows[0]))) if rows.size else differs._replace(agrees=True)
-    gaps = _Gaps()
+    gaps = Gaps()
     try:
         for piece in _ragged_pieces(left, right) if isinstance(left.tensor, RaggedTensor) else _pieces(left, right):
             gaps.add(*piece)
@@ -202,51 +204,3 @@ def _ragged_pieces(left: Column, right: Column) -> Iterator[_Piece]:
             decode(reader.read(some).ravel(), reader.dtype) for reader, some in zip(readers, steps, strict=True)
         )
         yield rows.start, steps[0].each_count * readers[0].width, ours, theirs
-
-
-class _Gaps:
-    def __init__(self) -> None:
-        self.largest_gap = self.largest_value = 0.0
-        self.worst_row: int | None = None
-        self._unit = 0.0  # in which products neither overflow nor vanish
-        self._cosine, self._last_row, self._last_products = 1.0, -1, np.zeros((3, 1))
-
-    @np.errstate(all="ignore")
-    def add(self, first_row: int, counts: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> None:
-        if not ours.size:
-            return
-        a, b = ours.astype("f8"), theirs.astype("f8")
-        gaps = abs(a - b)
-        if ours.dtype.kind != "f" and theirs.dtype.kind != "f":  # large integers may be equal only as floats
-            gaps = np.maximum(gaps, ours != theirs)
-        elif not np.isfinite(gaps.max()):  # NaN and infinity agree only with their like, and have no size
-            is_odd, is_same = ~np.isfinite(a) | ~np.isfinite(b), (a == b) | (np.isnan(a) & np.isnan(b))
-            gaps[is_odd] = np.where(is_same[is_odd], 0, np.inf)
-            a[is_odd] = b[is_odd] = 0
-        self.largest_value = float(max(self.largest_value, a.max(), -a.min(), b.max(), -b.min()))
-        if (gap := float(gaps.max())) > self.largest_gap:
-            self.largest_gap = gap
-            self.worst_row = first_row + int(np.searchsorted(np.cumsum(counts), gaps.argmax(), "right"))
-        self._unit = self._unit or self.largest_value
-        a /= self._unit or 1
-        b /= self._unit or 1
-        starts = starts_of(counts)[counts > 0]
-        products = np.stack([np.add.reduceat(x * y, starts) for x, y in ((a, b), (a, a), (b, b))])
-        # A long row comes in several pieces, so the last one's products wait for the next.
-        if first_row == self._last_row:
-            products[:, :1] += self._last_products
-        else:
-            products = np.column_stack([self._last_products, products])
-        self._cosine = min(self._cosine, _lowest_cosine(products[:, :-1]))
-        self._last_row, self._last_products = first_row + len(counts) - 1, products[:, -1:]
-
-    def lowest_cosine(self) -> float:
-        return min(self._cosine, _lowest_cosine(self._last_products))
-
-
-def _lowest_cosine(products: np.ndarray) -> float:
-    """Two rows of zeros agree; one of zeros is at right angles to any other."""
-    both, ours, theirs = products
-    lengths = np.sqrt(ours) * np.sqrt(theirs)
-    cosines = np.divide(both, lengths, out=(ours == theirs).astype("f8"), where=lengths > 0)
-    return float(cosines.min(initial=1))

@@ -1,7 +1,6 @@
 """Rows' ids, and matching the rows of several inputs and a table by them."""
 
 from collections.abc import Mapping, Sequence
-from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from fusecli.base.text import counted, listed, shape_text
 from fusecli.files.tensors import Tensor, text_tensor
 from fusecli.rows.catalog import Catalog, Entry
 from fusecli.rows.feature import Feature
+from fusecli.rows.id_index import IdIndex, shown
 from fusecli.rows.layouts import layout_choice
 from fusecli.rows.options import BY_POSITION, Selection
 from fusecli.rows.steps import ABSENT
@@ -62,27 +62,6 @@ def as_texts(tensor: Tensor, name: str) -> np.ndarray:
     return values if values.dtype.kind == "S" else values.astype("S")
 
 
-def shown(id: bytes) -> str:
-    return repr(id.decode(errors="replace"))
-
-
-def index_of(ids: np.ndarray, name: str, file: str) -> dict[bytes, int]:
-    texts = ids.tolist()
-    index = dict(zip(texts, range(len(texts)), strict=True))
-    if len(index) < len(texts):
-        repeated = [text for row, text in enumerate(texts) if index[text] != row]
-        raise InputError(
-            f"{name} holds {counted(len(set(repeated)), 'id')} more than once, first {shown(repeated[0])}",
-            "Keep one row for each id, or name other ids with --on.",
-            file,
-        )
-    return index
-
-
-def positions_in(index: Mapping[bytes, int], ids: np.ndarray) -> np.ndarray:
-    return np.fromiter(map(index.get, ids.tolist(), repeat(ABSENT)), "i8", len(ids))
-
-
 class Aligner:
     def __init__(
         self,
@@ -129,14 +108,15 @@ class Aligner:
     def _match(self, origins: Sequence[int], stored_rows: dict[int, int]) -> Alignment:
         catalog, first = self._catalog, self._needed_ids(0)
         wanted = as_texts(first.tensor, first.name)
-        index_of(wanted, first.name, catalog.sources[0].path)
+        if len(wanted) > 1:
+            IdIndex(wanted, first.name, catalog.sources[0].path)  # to refuse repeats
         orders, notes, entries = {}, [], [first.entry]
         for origin in origins:
             ids = self._needed_ids(origin)
             if first.of_file and ids.of_file:
                 continue  # each file is one sample, whatever it is called
             index = self._index(ids, origin)
-            orders[origin], stored_rows[origin] = positions_in(index, wanted), len(index)
+            orders[origin], stored_rows[origin] = index.rows_of(wanted), len(index)
             entries.append(ids.entry)
             if (absent := orders[origin] == ABSENT).any() and self._selection.missing == "error":
                 raise self._unmatched_error(wanted[absent], first, ids, origin)
@@ -153,11 +133,11 @@ class Aligner:
         stored_rows.setdefault(0, len(wanted))
         return Alignment(rows, stored_rows, orders, first, list(filter(None, entries)), notes, table_rows)
 
-    def _index(self, ids: Ids, origin: int) -> dict[bytes, int]:
+    def _index(self, ids: Ids, origin: int) -> IdIndex:
         table = self._selection.table
         known = table.indexes if table and origin == self._catalog.inputs else {}
         if ids.tensor not in known:
-            known[ids.tensor] = index_of(as_texts(ids.tensor, ids.name), ids.name, self._catalog.sources[origin].path)
+            known[ids.tensor] = IdIndex(as_texts(ids.tensor, ids.name), ids.name, self._catalog.sources[origin].path)
         return known[ids.tensor]
 
     def _ids(self, origin: int) -> Ids | None:
@@ -204,8 +184,8 @@ class Aligner:
     def _unmatched_error(self, lacking: np.ndarray, first: Ids, ids: Ids, origin: int) -> InputError:
         index, table, count = self._index(ids, origin), self._selection.table, len(lacking)
         if first.of_file and table and origin == self._catalog.inputs:
-            count = max(count, sum(id.encode(errors="surrogateescape") not in index for id in table.file_ids))
-        example = f", whose {ids.name} is like {shown(next(iter(index)))}" if index else ""
+            count = max(count, int((index.rows_of(text_tensor(table.file_ids).values()) == ABSENT).sum()))
+        example = f", whose {ids.name} is like {shown(index.ids[0])}" if index else ""
         return InputError(
             f"{counted(count, 'id')} of the rows, first {shown(lacking[0])}, "
             f"{'is' if count == 1 else 'are'} not in {self._catalog.sources[origin].path}{example}",

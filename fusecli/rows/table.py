@@ -9,6 +9,7 @@ from fusecli.files.formats import format_shown_by, split_name
 from fusecli.files.inputs import find_input, open_input
 from fusecli.files.source import Source
 from fusecli.files.tensors import Tensor, tensor_of
+from fusecli.rows.id_index import IdIndex
 
 
 def open_any(path: str, opened: ExitStack) -> Source:
@@ -33,7 +34,7 @@ class Table:
         self.opened = ExitStack()
         self.path, self.source = path, open_any(path, self.opened)
         self.file_ids = file_ids  # of the run's inputs, for counting those that the table lacks
-        self.indexes: dict[Tensor, dict[bytes, int]] = {}
+        self.indexes: dict[Tensor, IdIndex] = {}
         self._in_memory: dict[Tensor, Tensor] = {}
 
     def __reduce__(self) -> tuple[type, tuple[str, Sequence[str]]]:

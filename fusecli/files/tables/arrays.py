@@ -26,6 +26,15 @@ def text_array(texts: Iterable[str]) -> pa.Array:
     return pa.Array.from_buffers(pa.large_string(), len(encoded), buffers)
 
 
+def _encoded_array(texts: np.ndarray) -> pa.Array:
+    """From NumPy's bytes type."""
+    letters, lengths = np.ascontiguousarray(texts)[:, None].view("u1"), np.strings.str_len(texts)
+    if letters.max(initial=0) >= 128:  # a file's name may not be UTF-8
+        return text_array(text.decode(errors="replace") for text in texts.tolist())
+    offsets, data = np.concatenate([[0], lengths]).cumsum(), letters[np.arange(texts.itemsize) < lengths[:, None]]
+    return pa.Array.from_buffers(pa.large_string(), len(texts), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+
+
 def list_array(items: pa.Array, lengths: np.ndarray) -> pa.Array:
     return pa.ListArray.from_arrays(number_array(np.concatenate([[0], lengths]).cumsum(dtype="i4")), items)
 
@@ -40,7 +49,7 @@ def text_bytes(texts: pa.Array) -> pa.Buffer:
 def read_rows(tensor: Tensor, rows: slice) -> pa.Array:
     """Some rows of a tensor, with a level of lists for each further axis."""
     if isinstance(tensor, TextTensor):
-        return text_array(text.decode(errors="replace") for text in tensor.values()[rows].tolist())
+        return _encoded_array(tensor.values()[rows])
     if not isinstance(tensor, RaggedTensor):
         return _nested(tensor.read((rows, *(slice(0, length) for length in tensor.shape[1:]))), tensor.dtype)
     addresses, steps = tensor.locate(np.arange(rows.start, rows.stop))
