@@ -389,7 +389,7 @@ def test_a_row_without_keys_trains_when_allowed():
     ("files", "flags", "status", "message"),
     [
         (SMALL, ["--target", "z"], 1, "z"),
-        (SMALL, ["--target", "*"], 1, "Name one tensor"),
+        (SMALL, ["--target", "y", "--groups", "*"], 1, "Name one tensor"),
         (SMALL | {"y": np.ones((6, 2))}, ["--features", "a,y"], 1, "also a feature"),
         (SMALL | {"y": np.arange(5)}, [], 1, "5"),
         (SMALL | {"y": np.ones((6, 2), int)}, [], 1, "(6, 2)"),

@@ -12,6 +12,7 @@ from fusecli.backends import base
 from fusecli.backends.base import Array, Band, Lane, Tokens
 from fusecli.backends.tokens import groups_of
 from fusecli.base.dtypes import F16, F64, DType
+from fusecli.base.heap import recycle_freed_blocks
 from fusecli.base.minifloats import decode, encode
 from fusecli.base.slicing import starts_of
 
@@ -158,9 +159,7 @@ class NumpyBackend(NumpyOps):
         self.budget = base.CPU_BUDGET
         self._halves = 0
         self._widen: Callable[[np.ndarray], np.ndarray] = partial(decode, dtype=F16)
-        # Once glibc has freed a block this large, it recycles smaller ones instead of returning them to the
-        # kernel, so each block's temporaries reuse warm pages.
-        np.empty(30 << 20, "u1")
+        recycle_freed_blocks()
 
     def expect_halves(self, count: int) -> None:
         self._halves += count

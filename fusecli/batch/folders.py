@@ -2,12 +2,12 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from fusecli.base.errors import FileError, os_errors_as
 from fusecli.base.text import counted, listed, natural_key, shell_words
 from fusecli.files.formats import FORMATS, SAFETENSORS, Format
-from fusecli.files.overwrite import FileId, file_id, file_ids
+from fusecli.files.overwrite import FileId, earlier_record, file_id, file_ids
 
 _NOT_INPUTS = (".weights.safetensors", ".aggregated.safetensors", ".fused.safetensors")
 _BY_EXTENSION = {suffix[1:]: format for format in FORMATS for suffix in format.suffixes if suffix != ".ckpt"}
@@ -20,9 +20,10 @@ def search(folder: str, left_out: Collection[FileId]) -> list[str]:
         for path, format in _walk(folder, "", left_out, {file_id(os.stat(folder))}):
             by_format[format].append(path)
     unlisted = by_format.pop(None, [])
-    if SAFETENSORS in by_format:
+    if SAFETENSORS in by_format and not _is_a_merge_of_the_others(folder, by_format):
         return by_format[SAFETENSORS] + unlisted
     if len(by_format) > 1:
+        by_format = dict(sorted(by_format.items(), key=lambda pair: -len(pair[1])))
         kinds = [os.path.splitext(paths[0])[1] for paths in by_format.values()]
         counts = listed(
             counted(len(paths), f"{kind} file") for kind, paths in zip(kinds, by_format.values(), strict=True)
@@ -37,6 +38,13 @@ def search(folder: str, left_out: Collection[FileId]) -> list[str]:
             folder,
         )
     return next(iter(by_format.values()), []) + unlisted
+
+
+def _is_a_merge_of_the_others(folder: str, by_format: Mapping[Format | None, Sequence[str]]) -> bool:
+    """A merged result that was left among its inputs would hide them."""
+    if len(by_format) == 1 or len(by_format[SAFETENSORS]) >= max(map(len, by_format.values())):
+        return False
+    return all("merged" in (earlier_record(os.path.join(folder, path)) or ()) for path in by_format[SAFETENSORS])
 
 
 def _walk(

@@ -23,6 +23,7 @@ from fusecli.files.scratch import ScratchFile
 from fusecli.files.stores import OpenFile, Store
 from fusecli.files.tensors import Tensor, row_major_strides, tensor_of
 from fusecli.files.writer import Layout, TensorSpec, Writer
+from fusecli.rows.row_counts import total_of
 
 SOURCES = "fusecli_sources"  # a tensor of JSON text, for more of them than a header holds
 _COPIED_ELEMENTS = 1 << 21
@@ -114,14 +115,13 @@ class Merge:
             self._rows += rows
         self._sources.append(",".join(texts))
         if first.row_numbers:
-            self._row_counts += zip((outcome.rows[0] for outcome in outcomes), spooled.rows, strict=True)
+            self._row_counts += zip((outcome.rows.kept for outcome in outcomes), spooled.rows, strict=True)
         store = self._open(spooled.spool)
         self._parts += [(store, part) for part in spooled.parts]
         self._protected |= spooled.more_files
         if not self._runner.describes_every_job:  # a million outcomes would take much memory, so one has the totals
-            kept, dropped, table_rows = zip(*(outcome.rows for outcome in outcomes), strict=True)
             nbytes = sum([outcome.input_bytes for outcome in outcomes])
-            total = outcomes[0]._replace(rows=(sum(kept), sum(dropped), table_rows[0]), input_bytes=nbytes)
+            total = outcomes[0]._replace(rows=total_of(outcome.rows for outcome in outcomes), input_bytes=nbytes)
             outcomes = [total, *[Outcome(total.status)] * (len(outcomes) - 1)]
         self._outcomes += [*outcomes[:-1], outcomes[-1]._replace(extra=None)]
 

@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from fusecli.base.errors import FusecliError, os_errors_as
+from fusecli.base.errors import FusecliError, InputError, os_errors_as
 from fusecli.base.text import shell_words
 from fusecli.batch.discovery import InputOptions, find_inputs
 from fusecli.batch.run import survey
@@ -71,6 +71,11 @@ def _advice(
         )
         settings = "" if catalog.records[0].get("operation") == "weights" else _SETTINGS[fusion]
         return Advice([], [], [], None), [f"fusecli fuse INPUT --weights {shell_words([argument])}{settings}"]
+    if any(
+        name.endswith(".bias") and f"{name.removesuffix('bias')}weight" in source.tensors for name in source.tensors
+    ):
+        hint = "A fusion of your own loads with `fusecli import-weights --rename OLD=NEW`."
+        return Advice([], [], [], InputError("these are a model's weights, not features", hint)), []
     advice = Adviser(source, beside, varying_axes).advise()
     commands = []
     for one in advice.suggestions:

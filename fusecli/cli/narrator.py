@@ -15,7 +15,7 @@ from fusecli.cli.progress import Bar
 from fusecli.cli.report import show_summary, speed_text
 from fusecli.engine.job import Job, Outcome
 from fusecli.engine.summary import Line
-from fusecli.rows.ids import row_notes
+from fusecli.rows.row_counts import RowCounts, total_of
 
 _VERBS = {"ok": "wrote", "planned": "would write", "skipped": "up to date:"}
 _MOST_ERRORS = 20
@@ -27,7 +27,7 @@ class Narrator:
         self._path, self._merging = run.options.path, run.options.output.merging
         self._bar, self._started = Bar(sum(run.sizes), not reporting.quiet, in_bytes=True), time.perf_counter()
         self._counts: Counter[str] = Counter()
-        self._bytes_read = self._rows = self._dropped_rows = self._table_rows = 0
+        self._bytes_read, self._rows = 0, RowCounts()
         self._errors: list[FusecliError] = []
         self._example: tuple[Job, Outcome] | None = None  # the first job that didn't fail
         self._place: Outcome | None = None  # the first that ran
@@ -67,10 +67,8 @@ class Narrator:
             self._example = job, outcome
         if outcome.place:
             self._place, self._bytes_read = self._place or outcome, self._bytes_read + outcome.input_bytes
-        rows, dropped, table_rows = outcome.rows
-        self._rows += rows
-        self._dropped_rows += dropped
-        self._table_rows = table_rows or self._table_rows
+        if any(outcome.rows[1:]):  # only rows that were matched give notes
+            self._rows = total_of((self._rows, outcome.rows))
         if self._reporting.json:
             if self._path == "-" or sys.stdout.isatty():
                 self._bar.clear()
@@ -89,10 +87,7 @@ class Narrator:
         summary = outcome.extra if self._merging else outcome.summary
         assert summary
         is_whole = len(self._run.jobs) == len(self._run.all_jobs) and not self._errors
-        notes = [
-            *self._run.found.notes,
-            *row_notes(self._rows, self._dropped_rows, self._table_rows if is_whole else 0),
-        ]
+        notes = [*self._run.found.notes, *self._rows.notes(is_whole)]
         shares = outcome.findings.shares if outcome.findings and not self._is_batch else None
         show_summary(to, summary, f"as in {job.label}" if self._is_batch else job.label, notes, shares)
 
@@ -135,8 +130,7 @@ def _as_json(job: Job, outcome: Outcome, is_whole_run: bool) -> dict[str, object
     fields |= {"backend": backend, "device": device}
     if summary := outcome.summary:
         result, *others = map(tensor, summary.outputs)
-        rows, dropped, table_rows = outcome.rows
-        notes = [*summary.notes, *row_notes(rows, dropped, table_rows if is_whole_run else 0)]
+        notes = [*summary.notes, *outcome.rows.notes(is_whole_run)]
         fields |= {"features": list(map(tensor, summary.features)), "result": result, "also": others}
         fields |= {"masks": list(map(tensor, summary.masks)), "left_out": summary.left_out, "notes": notes}
     if outcome.findings:

@@ -117,7 +117,11 @@ def _show(to: Printer, probed: Probed, target: str, plot: str | None, pasted: st
 
 
 def _row(to: Printer, candidate: Candidate, probed: Probed, score_width: int) -> list[Cell]:
-    name = f"all but {candidate.left_out}" if candidate.left_out else listed(candidate.features)
+    name = (
+        f"all but {probed.label(candidate.left_out)}"
+        if candidate.left_out
+        else listed(map(probed.label, candidate.features))
+    )
     if len(candidate.features) == len(probed.features) > 1:
         name = f"all {len(probed.features):,} together"
     is_good = candidate.is_as_good_as(probed.candidates[0])

@@ -36,7 +36,7 @@ def aggregate_command(
     # With the split and the groups, so that whatever is trained on the result holds out the same rows.
     for text in _name_lists([name for names in labelling.columns.values() for name in names]):
         words += ["--keep", text]
-    return [*words, "--merge", "-o", "all.aggregated.safetensors"] if is_batch else words
+    return [*words, "--merge", "-o", "best.aggregated.safetensors"] if is_batch else words
 
 
 def _name_lists(names: Sequence[str]) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ from fusecli.files.source import Source
 from fusecli.files.writer import Writer
 from fusecli.rows.catalog import Catalog
 from fusecli.rows.options import Selection
+from fusecli.rows.row_counts import RowCounts
 
 T = TypeVar("T")
 _QUICK_BYTES, _QUICK_FLOPS = 16 << 20, 1e8
@@ -42,7 +43,7 @@ class Outcome(NamedTuple):
     summary: Summary | None = None
     place: tuple[str, str] | None = None  # the backend and its device
     input_bytes: int = 0
-    rows: tuple[int, int, int] = (0, 0, 0)  # those of the result, those left out, and those of the table
+    rows: RowCounts = RowCounts()
     findings: Any = None
     error: FusecliError | None = None
     extra: Any = None  # for the one who ran the job
@@ -200,10 +201,8 @@ class Runner:
         describe: bool,
         notes: Sequence[str] = (),
     ) -> Outcome:
-        summary, alignment = summarize(plan) if describe or self.describes_every_job else None, plan.contents.alignment
+        summary = summarize(plan) if describe or self.describes_every_job else None
         if summary and notes:
             summary = summary._replace(notes=(*summary.notes, *notes))
-        rows = (alignment.rows, alignment.stored_rows.get(0, alignment.rows) - alignment.rows, alignment.table_rows)
-        return Outcome(
-            status, 0, summary, (backend.name, backend.device) if backend else None, plan.input_bytes, rows, findings
-        )
+        place = (backend.name, backend.device) if backend else None
+        return Outcome(status, 0, summary, place, plan.input_bytes, plan.contents.alignment.counts, findings)

@@ -102,6 +102,8 @@ def identify(file: OpenFile) -> Format:
     if found and file.status.st_size >= 64:
         hint = "Download it again." if found.name == "index" else f"Rename it to end in {found.suffixes[0]}."
         raise FileError(f"this is {found.description}, renamed as another format", hint)
+    if head and file.path.lower().endswith((".csv", ".tsv")):
+        raise FileError("this is a table, which can't hold features", "Give it beside them, with --table.")
     raise _diagnose(head, promised)
 
 

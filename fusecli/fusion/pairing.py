@@ -10,7 +10,7 @@ from fusecli.rows.catalog import Catalog
 from fusecli.rows.contents import Contents, read_contents
 from fusecli.rows.feature import Feature
 from fusecli.rows.options import Selection
-from fusecli.rows.recorded import with_recorded
+from fusecli.rows.recorded import recorded_layers, with_recorded
 from fusecli.rows.selection import Needs
 
 RANKS = (2, 3, 4)
@@ -22,7 +22,10 @@ def read_features(
     """In the order that the checkpoint takes them; for new weights, as chosen."""
     saved = checkpoint.saved if checkpoint else None
     widths = checkpoint.weights.widths if checkpoint else ()
-    is_named = bool(selection.features or selection.layers)
+    is_named, is_by_position = (
+        bool(selection.features or selection.layers),
+        bool(selection.layers and not selection.features),
+    )
     if saved:
         selection = _as_saved(saved, catalog, selection)
 
@@ -30,10 +33,12 @@ def read_features(
         return len(shape) == 4 and shape[-1] in widths and shape[-1] != shape[-2]
 
     def arrange(features: list[Feature]) -> list[Feature]:
-        if checkpoint and not selection.features and not is_named:
+        if checkpoint and not selection.features and not selection.layers:
             features = _order_by_width(features, widths)
         names = [feature.name for feature in features]
         check_shapes(names, [feature.shape for feature in features], token_by_token)
+        if saved and is_by_position:
+            _refuse_other_layers(saved, features, catalog)
         if saved and is_named:
             check_positions(saved, names, [[entry.name for entry in catalog.named(name)] for name in saved.features])
         return features
@@ -55,7 +60,10 @@ def _as_saved(saved: Model, catalog: Catalog, selection: Selection) -> Selection
     ]
     if not absent:
         return selection._replace(features=saved.features)
-    if len(names) == 1:  # a lone feature may have any name
+    # A lone tensor may have any name.
+    if has_layers and (layers := recorded_layers(saved.training.reading or ())):
+        return selection._replace(layers=",".join(layers))
+    if len(names) == 1:
         layer = names[0].rpartition(".")[2]
         return selection._replace(layers=layer) if has_layers and layer.isdigit() else selection
     raise InputError(
@@ -63,6 +71,20 @@ def _as_saved(saved: Model, catalog: Catalog, selection: Selection) -> Selection
         f"({listed(entry.name for entry in catalog.entries)})",
         "If the tensors were renamed, give --features in the weights' order.",
     )
+
+
+def _refuse_other_layers(saved: Model, features: Sequence[Feature], catalog: Catalog) -> None:
+    """A model's layers have one width, so the wrong ones would run without complaint."""
+    names, layers = [feature.name for feature in features], recorded_layers(saved.training.reading or ())
+    if layers and all(feature.entry is not feature.entry.whole for feature in features):
+        are_others = [name.rpartition(".")[2] for name in names] != layers
+    else:
+        are_others = all(map(catalog.named, saved.features)) and tuple(names) != saved.features
+    if are_others:
+        raise InputError(
+            f"--layers picks {listed(names)}, but the weights are for {listed(saved.features)}",
+            "Drop --layers. If you mean to apply the weights to others, name those with --features.",
+        )
 
 
 def _order_by_width(features: Sequence[Feature], widths: Sequence[int]) -> list[Feature]:
@@ -83,7 +105,7 @@ def check_positions(saved: Model, names: Sequence[str], recorded: Sequence[Seque
             if given != position and list(aliases) == [name]:
                 raise InputError(
                     f"--features puts {name} in position {given + 1}, but the weights record {listed(saved.features)}",
-                    "Use that order, or drop --features.",
+                    "Use that order, or drop --features. If the record is wrong, import the checkpoint again.",
                 )
 
 

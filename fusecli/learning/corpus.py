@@ -16,15 +16,15 @@ from fusecli.engine.plan import recipes_of
 from fusecli.files.overwrite import file_id
 from fusecli.learning import splits
 from fusecli.learning.splits import Splitter, stated_parts
-from fusecli.learning.targets import Targets, as_targets, read_target
+from fusecli.learning.targets import Targets, as_targets, read_targets
 from fusecli.rows.catalog import Catalog
 from fusecli.rows.contents import Arrange, Contents, read_contents
 from fusecli.rows.feature import Feature
 from fusecli.rows.id_index import shown
-from fusecli.rows.ids import row_notes
 from fusecli.rows.kept import Column
 from fusecli.rows.mask_names import words_of
 from fusecli.rows.options import Selection
+from fusecli.rows.row_counts import RowCounts, total_of
 from fusecli.rows.selection import Needs
 from fusecli.rows.steps import ABSENT
 
@@ -64,7 +64,7 @@ class Corpus:
         self._selection = found.added_to(selection)
         self._labelling, self._needs, self._arrange = labelling, needs, arrange
         self.recipes = SameRecipes(selection.allow_mixed)
-        self.first_rows, self.dropped_rows = [0], 0
+        self.first_rows, self._counts = [0], RowCounts()
         self._stamps: list[object] = []
         self._is_table_row_taken: np.ndarray | None = None
 
@@ -75,7 +75,8 @@ class Corpus:
         for job in self.jobs:
             with self._opened(job) as contents:
                 named = {flag: contents.columns(flag)[0] for flag in columns}
-                form = _form(contents.features, named["--target"])
+                target = read_targets(contents.columns("--target"), labelling.task)
+                form = _form(contents.features, target)
                 if first_form is None:
                     first_form, self.features = form, contents.features
                 elif form != first_form:
@@ -85,7 +86,7 @@ class Corpus:
                 if labelling.split is None and labelling.groups is None:
                     _refuse_unused_groups(contents)
                 self.recipes.add(recipes_of(contents), job.label)
-                columns["--target"].append(read_target(named["--target"], labelling.task))
+                columns["--target"].append(target)
                 if "--split" in named:
                     columns["--split"].append(stated_parts(named["--split"].texts(), named["--split"].name))
                 if "--groups" in named:
@@ -105,7 +106,7 @@ class Corpus:
         if not alignment.ids or (order := alignment.order_of(contents.catalog.inputs)) is None:
             return
         if self._is_table_row_taken is None:
-            self._is_table_row_taken = np.zeros(alignment.table_rows, bool)
+            self._is_table_row_taken = np.zeros(alignment.counts.table, bool)
         rows = np.flatnonzero(order != ABSENT)
         if (repeated := rows[self._is_table_row_taken[order[rows]]]).size:
             ids = Column(alignment.ids.name, alignment.ids.tensor, alignment.rows, alignment.order_of(0))
@@ -119,15 +120,13 @@ class Corpus:
     def _note(self, contents: Contents) -> None:
         alignment = contents.alignment
         self.first_rows.append(self.first_rows[-1] + alignment.rows)
-        self.dropped_rows += alignment.stored_rows.get(0, alignment.rows) - alignment.rows
-        self._table_rows, self._alignment_notes = alignment.table_rows, alignment.notes
+        self._counts, self._alignment_notes = total_of((self._counts, alignment.counts)), alignment.notes
         self.files |= contents.catalog.file_ids()
         self._stamps.append(_stamp(contents.catalog))
 
     @property
     def notes(self) -> list[str]:
-        counts = row_notes(self.first_rows[-1], self.dropped_rows, self._table_rows)
-        return [*self._found.notes, *(self._alignment_notes if len(self.jobs) == 1 else ()), *counts]
+        return [*self._found.notes, *(self._alignment_notes if len(self.jobs) == 1 else ()), *self._counts.notes()]
 
     @contextmanager
     def reopened(self, number: int) -> Iterator[Contents]:
@@ -159,7 +158,7 @@ def _group_ids(column: Column) -> np.ndarray:
     return ids
 
 
-def _form(features: list[Feature], target: Column) -> str:
+def _form(features: list[Feature], target: np.ndarray) -> str:
     """What files must agree in. Their numbers of tokens may differ, and a lone tensor may have any name."""
     is_alone = len({feature.entry.whole for feature in features}) == 1
     described = []
@@ -167,7 +166,8 @@ def _form(features: list[Feature], target: Column) -> str:
         axes = [*feature.shape[1:-2], "tokens"] if feature.has_steps else []
         shape = ["batch", *axes, feature.width]
         described.append(f"{'a feature' if is_alone else feature.name} {shape_text(shape)}")
-    return f"{', '.join(described)} and {target.dtype.kind} targets {shape_text(['batch', *target.shape[1:]])}"
+    kind = {"f": "float", "S": "text"}.get(target.dtype.kind, "integer")
+    return f"{', '.join(described)} and {kind} targets {shape_text(['batch', *target.shape[1:]])}"
 
 
 def _refuse_unused_groups(contents: Contents) -> None:

@@ -66,8 +66,17 @@ class Fit:
             int((self._parts == TRAIN).sum()),
             corpus.splitter.description,
             corpus.features,
-            corpus.notes,
+            [*corpus.notes, *self._one_key_notes()],
         )
+
+    def _one_key_notes(self) -> list[str]:
+        examples = self._examples
+        has_one_key = len(examples.names) == 2 and examples.counts[1 - examples.query].max(initial=0) == 1
+        if "attention" not in self._settings.fusions or not has_one_key:
+            return []
+        has_more_queries = examples.counts[examples.query].max() > 1
+        other = f"--query {examples.names[1 - examples.query]}" if has_more_queries else "--fusion mlp"
+        return [f"with one key token, attention is constant; {other} may do better"]
 
     def _start(self, number: int) -> Model:
         examples, targets, new = self._examples, self._corpus.targets, self._new[number]

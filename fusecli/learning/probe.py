@@ -56,6 +56,11 @@ class Probed(NamedTuple):
     def measure(self) -> str:
         return "balanced accuracy" if self.classes else "R squared"
 
+    def label(self, name: str) -> str:
+        """Where each file has its own name for the tensor, the first one's would mislead."""
+        is_layer = self.features[0].entry is not self.features[0].entry.whole
+        return f"layer {name.rpartition('.')[2]}" if is_layer and not self.has_same_names else name
+
 
 class Probe:
     def __init__(self, found: Found, selection: Selection, labelling: Labelling, recipe: Recipe, threads: int) -> None:

@@ -28,7 +28,7 @@ def draw(path: str, probed: Probed, target: str) -> None:
         axes.axhline(together.score.value, color="black", linewidth=1, label=f"all features ({together.mode})")
     axes.axhline(probed.baseline, color="grey", linestyle="--", linewidth=1, label="baseline")
     shown = range(0, len(names), -(-len(names) // _MOST_LABELS))
-    labels = [printable(names[i]) for i in shown]
+    labels = [printable(probed.label(names[i])) for i in shown]
     rotation, alignment = (40, "right") if sum(map(len, labels)) > 60 else (0, "center")
     axes.set_xticks(shown, labels, parse_math=False, rotation=rotation, ha=alignment)
     axes.set_xlim(-0.5, len(names) - 0.5)

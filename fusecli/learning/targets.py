@@ -1,12 +1,13 @@
 """What is to be predicted: classes, or values."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fusecli.base import limits
 from fusecli.base.errors import Choice, InputError
-from fusecli.base.text import natural_key, shape_text
+from fusecli.base.text import listed, natural_key, shape_text
 from fusecli.rows.kept import Column
 
 _FEWEST_ROWS_PER_CLASS = 5
@@ -28,8 +29,23 @@ def _is_regressed(is_floating_point: bool, task: str | None) -> bool:
     return is_floating_point if task is None else task == "regress"
 
 
-def read_target(column: Column, task: str | None) -> np.ndarray:
-    """One file's, checked."""
+def read_targets(columns: Sequence[Column], task: str | None) -> np.ndarray:
+    """One file's, checked. Several columns are values, side by side."""
+    if len(columns) == 1:
+        return _read_target(columns[0], task)
+    if classes := [
+        one for one in columns if one.dtype.kind == "text" or not _is_regressed(one.dtype.kind == "float", task)
+    ]:
+        are_numbers = task is None and all(one.dtype.kind == "integer" for one in classes)
+        raise InputError(
+            f"--target matches {listed(one.name for one in columns)}, and {classes[0].name} would be classes",
+            "Name one tensor of classes, or several of values.",
+            choices=[Choice(("--task", "regress"), "they are all amounts")] if are_numbers else (),
+        )
+    return np.column_stack([_read_target(column, task) for column in columns])
+
+
+def _read_target(column: Column, task: str | None) -> np.ndarray:
     kind, shape = column.dtype.kind, column.shape
     if kind == "unsupported" or len(shape) > (2 if _is_regressed(kind == "float", task) else 1) or 0 in shape[1:]:
         raise InputError(

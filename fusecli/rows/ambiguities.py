@@ -9,13 +9,14 @@ from fusecli.base.text import listed, shape_text
 from fusecli.files.source import Source
 from fusecli.rows.catalog import Catalog, Entry
 from fusecli.rows.feature import Feature
+from fusecli.rows.id_signs import may_name_rows
 from fusecli.rows.layouts import layout_choice
 from fusecli.rows.mask_names import AUTOMATIC_OFFSETS
 from fusecli.rows.options import Selection
 from fusecli.rows.packing import cuts_into_longer_rows
 
 MODEL_OUTPUTS = ("last_hidden_state", "pooler_output", "logits")
-_ROW_LABELS = {"label", "labels", "id", "ids", "y", "target", "targets"}
+_ROW_LABELS = {"label", "labels", "sample_ids", "y", "target", "targets"}
 _LISTS_OF_LENGTHS = (".len", ".lengths")
 _TABLES = ("parquet", "arrow")
 _MOST_CHOICES = 6
@@ -120,13 +121,18 @@ def refuse_possible_batch(entry: Entry, catalog: Catalog, selection: Selection) 
     source, rows = catalog.sources[entry.origin], entry.tensor.shape[0]
     described = f"{entry.name} is {shape_text(entry.tensor.shape)}"
     beside = (other for other in catalog.entries if other.origin == entry.origin and other is not entry)
-    labels = [other.name for other in beside if other.last_name in _ROW_LABELS and other.tensor.shape[:1] == (rows,)]
+    labels = [other.name for other in beside if other.tensor.shape[:1] == (rows,) and _labels_rows(other)]
     if labels or source.format in _TABLES:
         sign = f"{labels[0]} has an entry for each of its rows" if labels else "those are the rows of a table"
         raise InputError(f"{described}, and {sign}", choices=[_NOT_POOLED, layout_choice("TD")])
     if not selection.masks and (path := lengths_beside(source)):
         packed = Choice(("--lengths", path), "it holds all rows' steps, end to end", certain=True)
         raise InputError(f"{described}, and {path} lies beside it", choices=[packed, layout_choice("TD")])
+
+
+def _labels_rows(entry: Entry) -> bool:
+    """Tools keep many kinds of *_ids for each token, so those don't count."""
+    return entry.last_name in _ROW_LABELS or (may_name_rows(entry) and not entry.last_name.endswith("_ids"))
 
 
 def lengths_beside(source: Source) -> str | None:

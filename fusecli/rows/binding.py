@@ -71,26 +71,38 @@ def misfit_error(entry: Entry, kind: MaskKind, features: Sequence[Feature]) -> I
         for feature in features
     )
     what, shape = "lengths" if kind == "lengths" else "mask", shape_text(entry.tensor.shape)
+    cause = f"the {what} {entry.name} is {shape}, but {needs}"
+    if (
+        features[0].layout
+        and (layouts := _fitting_layouts(entry, kind, features[0]))
+        and not _ways_to_fit(entry, kind, features[0])
+    ):
+        return InputError(cause, f"Check --layout {features[0].layout}: it would fit {' or '.join(layouts)}.")
     return InputError(
-        f"the {what} {entry.name} is {shape}, but {needs}",
+        cause,
         f"A mask is stored like its feature. Say whose it is with --{kind} FEATURE={entry.name}; "
         "check --layout and --mask-stride.",
         choices=[*_ways_to_fit(entry, kind, features[0]), features[0].no_padding_choice()],
     )
 
 
+def _fitting_layouts(entry: Entry, kind: MaskKind, feature: Feature) -> list[str]:
+    stored, fitting = feature.entry.whole.tensor.shape, []
+    for layout in usual_layouts(len(stored)):
+        axes = axes_of(layout, stored) or ""
+        wanted = lengths_on("B" if kind == "lengths" else "BT", axes, stored) or (1,)
+        if axes and (squeezed(entry.tensor.shape, wanted) or (1,)) == wanted:
+            fitting.append(layout)
+    return fitting
+
+
 def _ways_to_fit(entry: Entry, kind: MaskKind, feature: Feature) -> list[Choice]:
-    shape, name, stored = entry.tensor.shape, feature.name_in_flags, feature.entry.whole.tensor.shape
+    shape, name = entry.tensor.shape, feature.name_in_flags
     if kind != "lengths" and feature.has_steps and shape == feature.lengths_shape and not feature.is_one_sample:
         return [Choice(("--lengths", entry.name), "it counts each row's steps")]
     if kind == "lengths" and shape == feature.mask_shape:
         return polarity_choices(entry)
-    choices = []
-    for layout in () if feature.layout else usual_layouts(len(stored)):
-        axes = axes_of(layout, stored) or ""
-        wanted = lengths_on("B" if kind == "lengths" else "BT", axes, stored) or (1,)
-        if axes and (squeezed(shape, wanted) or (1,)) == wanted:
-            choices.append(layout_choice(layout, name))
+    choices = [] if feature.layout else [layout_choice(one, name) for one in _fitting_layouts(entry, kind, feature)]
     found = squeezed(shape, feature.mask_shape)
     if kind != "lengths" and feature.mask_axes.count("T") == 1 and len(found) == len(feature.mask_shape):
         axis = feature.mask_axes.index("T")

@@ -1,6 +1,7 @@
 """The tensors of one job, under the names that flags may use for them."""
 
 import fnmatch
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
@@ -107,7 +108,10 @@ class Catalog:
 
     def unknown(self, name: str, asker: str) -> InputError:
         names = [entry.name for entry in self.entries]
-        return InputError(f"{asker} names {name}, but the tensors are {listed(names)}", suggestion(name, names))
+        hint = suggestion(name, names)
+        if os.path.isfile(name):
+            hint = f"To use a tensor of the file {name}, add --join and that file to the inputs, and name the tensor."
+        return InputError(f"{asker} names {name}, but the tensors are {listed(names)}", hint)
 
     def globbed(self, pattern: str) -> list[Entry]:
         names = [*self._by_name, *self._by_address] if "/" in pattern else self._by_name

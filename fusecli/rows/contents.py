@@ -74,7 +74,7 @@ def read_contents(
     keep = [text for text in selection.keep if text != ID or catalog.named(ID)]
     named = {flag: named_entries(catalog, texts, flag) for flag, texts in {"--keep": keep, **(flags or {})}.items()}
     for flag in flags or ():
-        if len(named[flag]) != 1:
+        if not named[flag] or (len(named[flag]) > 1 and flag in _NAMING_FLAGS):
             raise InputError(f"{flag} matches {listed(named[flag])}", "Name one tensor.")
     reserved = {entry for by_name in named.values() for copies in by_name.values() for entry in copies}
     chooser = Chooser(catalog, selection, needs)

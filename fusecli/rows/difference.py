@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusecli.base.errors import FileError, InputError, blame_file
+from fusecli.base.heap import recycle_freed_blocks
 from fusecli.base.minifloats import decode
 from fusecli.base.slicing import boxes, cut, extent
 from fusecli.base.text import shape_text
@@ -85,6 +86,7 @@ class _Side(NamedTuple):
 
 
 def compare(sources: Sequence[Source], tolerance: float, on: Sequence[str]) -> Comparison:
+    recycle_freed_blocks()
     left, right = map(_Side, _tensors(sources, on))
     if on and list(on) != [BY_POSITION]:
         left, right = _matched(sources, left.tensors, right.tensors, on)

@@ -11,8 +11,10 @@ from fusecli.files.tensors import Tensor, text_tensor
 from fusecli.rows.catalog import Catalog, Entry
 from fusecli.rows.feature import Feature
 from fusecli.rows.id_index import IdIndex, shown
+from fusecli.rows.id_signs import Candidate, has_id_name, may_name_rows, other_spelling, refuse_differing_ids
 from fusecli.rows.layouts import layout_choice
 from fusecli.rows.options import BY_POSITION, Selection
+from fusecli.rows.row_counts import RowCounts
 from fusecli.rows.steps import ABSENT
 from fusecli.rows.table import Table
 
@@ -35,7 +37,11 @@ class Alignment(NamedTuple):
     ids: Ids | None = None  # the first input's
     id_entries: Sequence[Entry] = ()
     notes: Sequence[str] = ()
-    table_rows: int = 0
+    matched: RowCounts | None = None  # where rows were matched by id
+
+    @property
+    def counts(self) -> RowCounts:
+        return self.matched or RowCounts(self.rows)
 
     def order_of(self, origin: int, frames: int | None = None) -> np.ndarray | None:
         order = self.orders.get(origin)
@@ -126,12 +132,15 @@ class Aligner:
         is_whole = np.ones(len(wanted), bool)
         for order in orders.values():
             is_whole &= order != ABSENT
-        rows, table_rows = len(wanted), stored_rows.get(catalog.inputs, 0)
+        rows = len(wanted)
         if not is_whole.all() and self._selection.missing == "drop":
             orders = {i: orders.get(i, np.arange(rows))[is_whole] for i in range(len(catalog.sources))}
             rows = int(is_whole.sum())
         stored_rows.setdefault(0, len(wanted))
-        return Alignment(rows, stored_rows, orders, first, list(filter(None, entries)), notes, table_rows)
+        dropped, lacking = len(wanted) - rows, int((~is_whole).sum())
+        in_table = int((orders[catalog.inputs] != ABSENT).sum()) if catalog.inputs in orders else 0
+        counts = RowCounts(rows, dropped, lacking - dropped, in_table, stored_rows.get(catalog.inputs, 0))
+        return Alignment(rows, stored_rows, orders, first, list(filter(None, entries)), notes, counts)
 
     def _index(self, ids: Ids, origin: int) -> IdIndex:
         table = self._selection.table
@@ -167,11 +176,14 @@ class Aligner:
         choices = [
             Choice(("--on", ",".join([*self._names, entry.own_name])), f"{entry.own_name} holds its ids")
             for entry in beside
-            if _has_id_name(entry)
+            if has_id_name(entry) or may_name_rows(entry)
         ]
         if (feature := self._features.get(origin)) and feature.axes == "BD" and not feature.layout:
             choices.append(layout_choice("TD"))
-        if (table := self._selection.table) and len(table.file_ids) == 1 and not self._selection.on:
+        table = self._selection.table
+        if feature and feature.axes == "BTD" and not feature.layout and table and len(table.file_ids) > 1:
+            choices += [layout_choice("LTD"), layout_choice("TLD")]
+        if table and len(table.file_ids) == 1 and not self._selection.on:
             choices.append(Choice(("--on", BY_POSITION), "the table has the same rows in the same order"))
         others = f" (it has {listed(entry.own_name for entry in beside)})" if beside else ""
         raise InputError(
@@ -182,58 +194,43 @@ class Aligner:
         )
 
     def _unmatched_error(self, lacking: np.ndarray, first: Ids, ids: Ids, origin: int) -> InputError:
-        index, table, count = self._index(ids, origin), self._selection.table, len(lacking)
+        index, table = self._index(ids, origin), self._selection.table
         if first.of_file and table and origin == self._catalog.inputs:
-            count = max(count, int((index.rows_of(text_tensor(table.file_ids).values()) == ABSENT).sum()))
+            count, spelling = table.files_lacking(index)
+        else:
+            count, spelling = len(lacking), other_spelling(lacking, index.ids)
+        verb, path = "is" if count == 1 else "are", self._catalog.sources[origin].path
+        cause = f"{counted(count, 'id')} of the rows, first {shown(lacking[0])}, {verb} not in {path}"
+        if spelling:
+            hint = "Ids are compared letter for letter: write them alike on both sides, or name others with --on."
+            return InputError(f"{cause}, whose {ids.name} has {spelling}", hint)
         example = f", whose {ids.name} is like {shown(index.ids[0])}" if index else ""
         return InputError(
-            f"{counted(count, 'id')} of the rows, first {shown(lacking[0])}, "
-            f"{'is' if count == 1 else 'are'} not in {self._catalog.sources[origin].path}{example}",
+            cause + example,
             choices=[
                 Choice(("--missing", "drop"), "such rows should be left out"),
                 Choice(("--missing", "mask"), "what they lack should count as padding"),
             ],
         )
 
-    def _is_stored_id(self, entry: Entry) -> bool:
-        """Of an input's rows. One that fusecli made of a file's name doesn't count."""
+    def _may_be_ids(self, entry: Entry) -> bool:
+        """Of an input's rows. Those that fusecli made of a file's name don't count."""
         feature, tensor = self._features.get(entry.origin), entry.tensor
         is_generated = entry.own_name == ID and "id_of_file" in self._catalog.records[entry.origin]
         if is_generated or self._catalog.is_column(entry) or (feature and feature.is_one_sample):
             return False
-        return _has_id_name(entry) and len(tensor.shape) == 1 and tensor.dtype.kind in ("text", "integer")
+        is_named_so = tensor.dtype.kind == "integer" and (has_id_name(entry) or may_name_rows(entry))
+        return len(tensor.shape) == 1 and (is_named_so or tensor.dtype.kind == "text")
 
     def _refuse_differing_ids(self) -> None:
         """Rows are about to be paired by their positions."""
-        by_name: dict[str, list[tuple[int, Tensor]]] = {}
-        for entry in filter(self._is_stored_id, self._catalog.entries):
-            by_name.setdefault(entry.own_name, []).append((entry.origin, entry.tensor))
+        found = [(e.own_name, e.origin, e.tensor, has_id_name(e)) for e in self._catalog.entries if self._may_be_ids(e)]
         for origin, rows in self._row_tensors.items():
-            by_name.setdefault(ID, []).append((origin, text_tensor([entry.own_name for entry in rows])))
-        for name, ((first_origin, first), *others) in by_name.items():
-            for origin, other in others:
-                ours, theirs = as_texts(first, name), as_texts(other, name)
-                if not np.array_equal(ours, theirs):
-                    where = f"in row {(ours != theirs).argmax()}" if len(ours) == len(theirs) else "in number"
-                    paths = (self._catalog.sources[i].path for i in (first_origin, origin))
-                    raise InputError(
-                        f"the {name} of {' and '.join(paths)} differ {where}",
-                        choices=[
-                            Choice(("--on", name), "rows with the same id belong together"),
-                            Choice(("--on", BY_POSITION), "they belong together as they are stored"),
-                        ],
-                    )
-
-
-def _has_id_name(entry: Entry) -> bool:
-    return entry.last_name in (ID, "ids") or entry.last_name.endswith("_id")
-
-
-def row_notes(rows: int, dropped: int, table_rows: int) -> list[str]:
-    """For the report on a whole run."""
-    notes = []
-    if dropped:
-        notes.append(f"{counted(dropped, 'row')} without a partner {'was' if dropped == 1 else 'were'} left out")
-    if table_rows > rows:
-        notes.append(f"{counted(table_rows - rows, 'row')} of the table went unused")
-    return notes
+            found.append((ID, origin, text_tensor([entry.own_name for entry in rows]), True))
+        if len({origin for _, origin, _, _ in found}) > 1:
+            refuse_differing_ids(
+                [
+                    Candidate(name, self._catalog.sources[origin].path, origin, as_texts(tensor, name), is_certain)
+                    for name, origin, tensor, is_certain in sorted(found, key=lambda one: one[1])
+                ]
+            )

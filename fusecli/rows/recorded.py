@@ -9,11 +9,19 @@ from fusecli.rows.options import Selection
 from fusecli.rows.padding import NO_STRIDE, Stride
 
 
+def recorded_layers(reading: Sequence[Record]) -> list[str] | None:
+    """The features' numbers, if they were all layers of one tensor."""
+    parts = [record["name"].rpartition(".") for record in reading if "L" in record["layout"]]
+    are_layers = len(parts) == len(reading) and all(number.isdigit() for _, _, number in parts)
+    return [number for _, _, number in parts] if are_layers and len({whole for whole, _, _ in parts}) == 1 else None
+
+
 def with_recorded(selection: Selection, reading: Sequence[Record], names: Sequence[str], catalog: Catalog) -> Selection:
     """Add the flags that `reading` stands for, unless flags say otherwise. `names` are the features' present ones."""
     layouts, masks, strides = list(selection.layouts), list(selection.masks), list(selection.strides)
+    is_alone = len(reading) == 1 or recorded_layers(reading) is not None
     for record, name in zip(reading, names, strict=False):
-        entry = _stored_tensor(catalog, name, is_alone=len(reading) == 1, rank=record.get("rank"))
+        entry = _stored_tensor(catalog, name, is_alone=is_alone, rank=record.get("rank"))
         if entry is None or len(entry.tensor.shape) != record.get("rank", len(entry.tensor.shape)):
             continue
         is_default = record["layout"] == NAMED_LAYOUTS[0] and len(entry.tensor.shape) <= 3

@@ -8,8 +8,10 @@ from fusecli.base.errors import FileError, os_errors_as
 from fusecli.files.formats import format_shown_by, split_name
 from fusecli.files.inputs import find_input, open_input
 from fusecli.files.source import Source
-from fusecli.files.tensors import Tensor, tensor_of
+from fusecli.files.tensors import Tensor, tensor_of, text_tensor
 from fusecli.rows.id_index import IdIndex
+from fusecli.rows.id_signs import other_spelling
+from fusecli.rows.steps import ABSENT
 
 
 def open_any(path: str, opened: ExitStack) -> Source:
@@ -35,10 +37,19 @@ class Table:
         self.path, self.source = path, open_any(path, self.opened)
         self.file_ids = file_ids  # of the run's inputs, for counting those that the table lacks
         self.indexes: dict[Tensor, IdIndex] = {}
+        self._lacking: dict[IdIndex, tuple[int, str | None]] = {}
         self._in_memory: dict[Tensor, Tensor] = {}
 
     def __reduce__(self) -> tuple[type, tuple[str, Sequence[str]]]:
         return Table, (os.path.abspath(self.path), self.file_ids)
+
+    def files_lacking(self, index: IdIndex) -> tuple[int, str | None]:
+        """How many of the run's files aren't in `index`, and how it spells them otherwise, if it does."""
+        if index not in self._lacking:
+            ids = text_tensor(self.file_ids).values()
+            lacking = ids[index.rows_of(ids) == ABSENT]
+            self._lacking[index] = max(1, len(lacking)), other_spelling(lacking, index.ids)
+        return self._lacking[index]
 
     def column(self, tensor: Tensor, or_text: bool) -> Tensor:
         """As numbers if it holds only those, and quick to read at any row. `or_text` lets unclear ones pass."""
