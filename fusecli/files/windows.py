@@ -17,6 +17,9 @@ class Window(Store):
     def read(self, address: int, into: memoryview) -> None:
         self.store.read(self.address + address, into)
 
+    def read_runs(self, addresses: list[int], sizes: list[int], into: memoryview) -> None:
+        self.store.read_runs([self.address + address for address in addresses], sizes, into)
+
     def part(self, start: int, stop: int) -> "Window":
         if not 0 <= start <= stop <= self.nbytes:
             raise ValueError(f"bytes {start:,} to {stop:,} are wanted of a buffer of {self.nbytes:,}")
