@@ -3,8 +3,10 @@
 A mask here is an array in which True is real, or None where there is no padding.
 """
 
+import ctypes
 import json
 import math
+import mmap
 from pathlib import Path
 
 import numpy as np
@@ -247,3 +249,16 @@ def weights_flags(weights, heads, names, query):
 def assert_close(actual, expected, tolerance=1e-5):
     assert actual.shape == expected.shape
     np.testing.assert_allclose(actual, expected, tolerance, tolerance, equal_nan=False)
+
+
+def fenced(array, side):
+    """A copy that touches an unreadable page on one side."""
+    page = mmap.PAGESIZE
+    size = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for fence in (0, page + size):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), ctypes.c_size_t(page), 0) == 0
+    start = page if side == "start" else page + size - array.nbytes
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[:] = array
+    return copy

@@ -1,7 +1,5 @@
 """The compiled attention kernel against the definition in float64."""
 
-import ctypes
-import mmap
 import re
 import subprocess
 import sys
@@ -11,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from reference import fenced
 
 from fusecli.backends.compiled import attention, jit, target
 from fusecli.backends.compiled.attention import prepare
@@ -178,6 +177,17 @@ def test_a_row_is_the_same_alone(shared):
     assert_identical(attend(*call), map(np.concatenate, alone))
 
 
+@pytest.mark.parametrize("name", BLOCKINGS)
+@both_layouts
+def test_the_kernel_for_few_queries_gives_the_same_values(name, shared):
+    call, usual = (
+        random_call(QUERY_COUNTS, KEY_COUNTS, shared=shared),
+        jit.host()._replace(blocking=getattr(target, name)),
+    )
+    assert usual.for_queries(8) != usual == usual.for_queries(9)
+    assert_identical(attention.attend(*call, usual.for_queries(8)), attention.attend(*call, usual))
+
+
 def test_no_rows():
     mixed, log_total = attend(*random_call([], []))
     assert (mixed.shape, log_total.shape) == ((0, 96), (0, 3))
@@ -209,19 +219,6 @@ def test_subnormals_work_again_afterwards():
 def test_arguments_that_disagree_are_refused(change):
     with pytest.raises(ValueError):
         attend(*random_call([2, 3], [4, 5])._replace(**change))
-
-
-def fenced(array, side):
-    """A copy that touches an unreadable page on one side."""
-    page = mmap.PAGESIZE
-    size = -(-array.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
-    for fence in (0, page + size):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), ctypes.c_size_t(page), 0) == 0
-    start = page if side == "start" else page + size - array.nbytes
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[:] = array
-    return copy
 
 
 @pytest.mark.parametrize("side", ["start", "end"])

@@ -221,7 +221,7 @@ def test_float16_in_any_layout_is_widened_alike(layout, either_widening):
 @pytest.mark.parametrize(("value", "score"), [(1e-30, -42), (1e21, 40), (1e-30, 300), (1e30, -300)])
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_softmax_of_tiny_and_huge_values_under_scores_far_from_zero(value, score, is_compiled, everywhere, monkeypatch):
-    monkeypatch.setattr(compiling, "PAYS_AT_FLOPS", 0 if is_compiled else np.inf)
+    monkeypatch.setattr(compiling, "ATTENTION_PAYS_AT_FLOPS", 0 if is_compiled else np.inf)
     weights = {name: np.zeros_like(x) for name, x in random_weights([4, 4], 4, norm=False).items()}
     weights |= dict.fromkeys(["projections.0.weight", "projections.1.weight", "attention.out_proj.weight"], np.eye(4))
     weights["attention.in_proj_weight"] = np.vstack([np.eye(4), np.eye(4), value * np.eye(4)])

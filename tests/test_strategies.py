@@ -11,6 +11,7 @@ from reference import assert_close, output_of, random_mask, random_tensors, rand
 
 from fusecli.backends.compiled import attention as compiled_attention
 from fusecli.backends.compiled import kernels
+from fusecli.backends.compiled import linear as compiled_linear
 from fusecli.fusion import compiling
 from fusecli.fusion import plan as fuse
 from fusecli.fusion.shortcuts.cost import cheapest, cost
@@ -101,7 +102,7 @@ def test_backends_and_block_sizes(shapes, case, everywhere, monkeypatch):
 @pytest.mark.parametrize("shapes", ["one key feature", "two key features"])
 def test_hard_numbers_in_the_compiled_kernel(shapes, case, monkeypatch):
     calls, attend = [], compiled_attention.attend
-    monkeypatch.setattr(compiling, "PAYS_AT_FLOPS", 0)
+    monkeypatch.setattr(compiling, "ATTENTION_PAYS_AT_FLOPS", 0)
     monkeypatch.setattr(compiled_attention, "attend", lambda *call: calls.append(call) or attend(*call))
     # The weights' scores are made again by BLAS, which rounds them differently than the kernel that summed them.
     Problem(SHAPES[shapes], case).check(all_or_none(SHAPES[shapes]), monkeypatch, floors=(3e-7, 3e-5))
@@ -109,8 +110,10 @@ def test_hard_numbers_in_the_compiled_kernel(shapes, case, monkeypatch):
 
 
 def test_where_nothing_can_be_compiled_numpy_does_the_work(monkeypatch):
-    monkeypatch.setattr(compiling, "PAYS_AT_FLOPS", 0)
-    monkeypatch.setattr(kernels, "host", lambda: None)
+    monkeypatch.setattr(compiling, "ATTENTION_PAYS_AT_FLOPS", 0)
+    monkeypatch.setattr(compiling, "LINEAR_PAYS_AT_FLOPS", 0)
+    for module in (kernels, compiled_attention, compiled_linear):
+        monkeypatch.setattr(module, "host", lambda: None)
     monkeypatch.setattr(compiled_attention, "attend", None)
     Problem(SHAPES["one key feature"]).check([(False, False)], monkeypatch, "--backend", "numpy")
 

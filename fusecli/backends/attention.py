@@ -82,14 +82,14 @@ class Attention(NamedTuple):
     shared: bool
     ops: Ops
     scores_budget: int
-    compiled: bool = False  # float32 NumPy arrays go to a kernel that is compiled for this processor, if one can be
+    # If set, float32 NumPy arrays go to a kernel compiled for rows of about so many queries, where one can be.
+    compiled_for: int | None = None
 
     def attend(self, queries: Tokens, keys_values: Tokens) -> Attended:
-        if self.compiled:
-            from fusecli.backends.compiled.attention import attend
-            from fusecli.backends.compiled.kernels import host
+        if self.compiled_for:
+            from fusecli.backends.compiled.attention import attend, target_for
 
-            if target := host():
+            if target := target_for(self.compiled_for, self.heads, self.shared):
                 counts = queries.each_count, keys_values.each_count
                 return Attended(*attend(queries.packed, keys_values.packed, *counts, self.heads, self.shared, target))
         widths = (queries.values.shape[-1], self.heads)

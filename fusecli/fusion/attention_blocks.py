@@ -72,7 +72,8 @@ class AttentionBlocks:
         heat_map: bool,
     ) -> None:
         self._features, self._model, self._outputs, self._layers = plan.features, model, outputs, layers
-        self._strategy, self._budget, self._compiled = strategy, budget, compiled
+        self._strategy, self._budget = strategy, budget
+        self._compiled_for = sizes.tokens[0] if compiled else None
         self._zero_empty_rows = plan.contents.selection.zero_empty_rows
         self._query = plan.features[model.query]
         self._key_positions = [i for i in range(len(plan.features)) if i != model.query]
@@ -133,7 +134,7 @@ class AttentionBlocks:
         parts = [worker.rows(key, block.each[i]).mapped(encode, 0) for key, i, encode in encoders]
         keys = rows_end_to_end(parts, self._key_lengths, ops)
         spans = spans_of(keys.steps, keys.steps.total if keys.steps.rows > 1 else self._tiling.key_span)
-        attention = Attention(self._model.heads, self._strategy.absorb, ops, self._budget.scores, self._compiled)
+        attention = Attention(self._model.heads, self._strategy.absorb, ops, self._budget.scores, self._compiled_for)
 
         def keys_values() -> Iterator[Tokens]:
             if block.encoded_keys:

@@ -1,34 +1,55 @@
-"""Whether attention repays a compiled kernel. Only the work decides, so that results don't depend on the cores."""
+"""Which kernels a fusion repays compiling. Only the work decides, so that results don't depend on the cores."""
 
 import threading
 from functools import cache
+from typing import NamedTuple
 
 from fusecli.backends.base import Backend
 from fusecli.base.dtypes import F32, DType
 from fusecli.fusion.shortcuts.strategy import Sizes, Strategy, head_width
 
-PAYS_AT_FLOPS = 4e9
+ATTENTION_PAYS_AT_FLOPS = 4e9
+LINEAR_PAYS_AT_FLOPS = 2e10
 _FEWEST_PAIRS = 32  # of a head's queries and keys in a row; fewer leave the vector lanes empty
 
 
-def compiling_pays(sizes: Sizes, strategy: Strategy, backend: Backend, arithmetic: DType, jobs: int) -> bool:
-    """If so, the kernel is compiled in the background from now on."""
-    width, pairs = head_width(strategy, sizes), sizes.tokens[0] * sum(sizes.tokens[1:])
-    flops = 4 * sizes.heads * width * pairs * sizes.rows * jobs
-    is_possible = backend.name == "numpy" and arithmetic == F32 and not strategy.one_key
-    if not is_possible or flops < PAYS_AT_FLOPS or pairs < _FEWEST_PAIRS:
-        return False
-    _start_compiling(sizes.heads, width, strategy.absorb)
-    return True
+class Kernels(NamedTuple):
+    linear: bool = False
+    attention: bool = False
+
+
+def start_compiling(
+    flops: float, sizes: Sizes, strategy: Strategy | None, backend: Backend, arithmetic: DType, jobs: int
+) -> Kernels:
+    """Those that pay, which are compiled in the background from now on. Only attention has a `strategy`."""
+    if backend.name != "numpy" or arithmetic != F32:
+        return Kernels()
+    attention, attention_flops = None, 0
+    if strategy and not strategy.one_key:
+        width, pairs = head_width(strategy, sizes), sizes.tokens[0] * sum(sizes.tokens[1:])
+        attention_flops = 4 * sizes.heads * width * pairs * sizes.rows
+        if attention_flops * jobs >= ATTENTION_PAYS_AT_FLOPS and pairs >= _FEWEST_PAIRS:
+            attention = (sizes.tokens[0], sizes.heads, width, strategy.absorb)
+    # Most of the cost is loading the compiler, which the second kernel gets for nothing.
+    linear = (flops - attention_flops) * jobs >= LINEAR_PAYS_AT_FLOPS / (3 if attention else 1)
+    if linear or attention:
+        _compile_in_background(linear, attention)
+    return Kernels(linear, bool(attention))
 
 
 @cache
-def _start_compiling(heads: int, width: int, shared: bool) -> None:
-    def compile_kernel() -> None:
-        from fusecli.backends.compiled.attention import prepare
-        from fusecli.backends.compiled.kernels import host
+def _compile_in_background(linear: bool, attention: tuple[int, int, int, bool] | None) -> None:
+    def compile_kernels() -> None:
+        from fusecli.backends.compiled.attention import prepare, target_for
+        from fusecli.backends.compiled.kernels import compiled, host
+        from fusecli.backends.compiled.linear import write_linear
 
-        if target := host():
-            prepare(heads, width, shared, target)
+        target = host()
+        if target and target.panel and linear:
+            compiled(write_linear, target.panel)
+        if attention:
+            queries, heads, width, shared = attention
+            if target := target_for(queries, heads, shared):
+                prepare(heads, width, shared, target)
 
-    threading.Thread(target=compile_kernel, daemon=True).start()
+    threading.Thread(target=compile_kernels, daemon=True).start()

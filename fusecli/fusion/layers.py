@@ -1,6 +1,6 @@
 """A backend's layers, made from weights as they are."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Literal
 
@@ -18,8 +18,8 @@ MOST_COPIED = 1 << 21  # elements of a matrix that may be held a second time
 class LayerMaker:
     """Those that work in place must follow a layer that makes a new array."""
 
-    def __init__(self, ops: Lane, dtype: DType) -> None:
-        self.ops, self.dtype = ops, dtype
+    def __init__(self, ops: Lane, dtype: DType, compiled: bool = False) -> None:
+        self.ops, self.dtype, self.compiled = ops, dtype, compiled
 
     def load(self, values: np.ndarray | None, order: Literal["C", "K"] = "C") -> Array:
         if values is None:
@@ -27,15 +27,23 @@ class LayerMaker:
         return self.ops.load(values.astype(self.dtype.storage, order, copy=False), self.dtype, self.dtype)
 
     def linear(self, weight: np.ndarray, bias: np.ndarray | None = None) -> Layer:
-        return partial(self.ops.linear, weight=self._matrix(weight), bias=self.load(bias))
+        by_library = partial(self.ops.linear, weight=self._matrix(weight), bias=self.load(bias))
+        return self._fastest([Band(weight, 0)], bias, by_library)
 
     def banded(self, bands: Iterable[Band], bias: np.ndarray | None) -> Layer:
         loaded = [Band(self._matrix(weight), first_input) for weight, first_input in bands]
-        return partial(self.ops.banded, bands=loaded, bias=self.load(bias))
+        return self._fastest(loaded, bias, partial(self.ops.banded, bands=loaded, bias=self.load(bias)))
+
+    def _fastest(self, bands: Sequence[Band], bias: np.ndarray | None, by_library: Layer) -> Layer:
+        if not self.compiled or sum(band.weight.size for band in bands) > MOST_COPIED:
+            return by_library
+        from fusecli.backends.compiled.linear import CompiledLinear
+
+        return CompiledLinear(bands, bias, by_library)
 
     def _matrix(self, weight: np.ndarray) -> Array:
         # BLAS is a little faster with the inputs' axis outermost.
-        return self.load(weight.T, "C" if weight.size <= MOST_COPIED else "K").T
+        return self.load(weight.T, "C" if weight.size <= MOST_COPIED and not self.compiled else "K").T
 
     def centred_linear(self, weight: np.ndarray, bias: np.ndarray) -> Layer:
         """Its outputs have a mean of zero, so a LayerNorm after it has none to subtract."""

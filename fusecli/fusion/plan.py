@@ -12,7 +12,7 @@ from fusecli.files.recipes import first_conflict
 from fusecli.files.results import CsvResult
 from fusecli.files.writer import TensorSpec
 from fusecli.fusion.attention_blocks import AttentionBlocks
-from fusecli.fusion.compiling import compiling_pays
+from fusecli.fusion.compiling import start_compiling
 from fusecli.fusion.head import head_specs
 from fusecli.fusion.layers import LayerMaker, token_layers
 from fusecli.fusion.model import Checkpoint, Design, Model
@@ -178,19 +178,19 @@ class FusionPlan(Plan):
 
     def schedule(self, backend: Backend) -> Schedule:
         model, fusion = self.model, self.fusion
+        strategy = cheapest(self.sizes) if model.attends else None
+        kernels = start_compiling(self.flops, self.sizes, strategy, backend, self.arithmetic, fusion.jobs)
 
         def on_backend(key: object, make_layers: Callable[[LayerMaker], T]) -> T:
             def make() -> T:
                 with backend.lane() as ops:
-                    return make_layers(LayerMaker(ops, self.arithmetic))
+                    return make_layers(LayerMaker(ops, self.arithmetic, kernels.linear))
 
-            return fusion.prepared((backend, self.arithmetic, model.weights, key), make)
+            return fusion.prepared((backend, self.arithmetic, model.weights, kernels.linear, key), make)
 
-        if not model.attends:
+        if strategy is None:
             layers = on_backend(None, lambda make: token_layers(model, make))
             return TokenBlocks(self, model, self.targets, layers, backend.budget).schedule()
-        strategy = cheapest(self.sizes)
-        compiled = compiling_pays(self.sizes, strategy, backend, self.arithmetic, fusion.jobs)
         attention_layers = on_backend((model.query, strategy), lambda make: prepare(model, strategy, make))
         return AttentionBlocks(
             self,
@@ -200,6 +200,6 @@ class FusionPlan(Plan):
             strategy,
             self.sizes,
             backend.budget,
-            compiled,
+            kernels.attention,
             fusion.heat_map,
         ).schedule()

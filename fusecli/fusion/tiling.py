@@ -21,7 +21,8 @@ class Tiling(NamedTuple):
 def choose_tiling(sizes: Sizes, strategy: Strategy, budget: Budget, compiled: bool, weights_per_query: int) -> Tiling:
     width = head_width(strategy, sizes)
     encoded_key = width if strategy.absorb else 2 * sizes.hidden
-    per_key = max(sizes.widths[1:]) + sizes.hidden + encoded_key
+    is_code_kept = strategy.absorb and len(sizes.widths) == 2  # else a token is made on the way
+    per_key = max(sizes.widths[1:]) + (0 if is_code_kept else sizes.hidden) + encoded_key
     per_query = sizes.widths[0] + sizes.hidden + 2 * sizes.heads * width + 2 * min(weights_per_query, 2 * budget.tokens)
     fewest = min(FEWEST_TOKENS, budget.tokens)
     query_span = min(budget.tokens, max(fewest, budget.block // per_query))

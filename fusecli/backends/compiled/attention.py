@@ -3,8 +3,14 @@
 import numpy as np
 
 from fusecli.backends.compiled.attention_loops import Shape, scratch_floats, write_attention
-from fusecli.backends.compiled.kernels import Kernel, aligned_floats, compiled
+from fusecli.backends.compiled.kernels import Kernel, aligned_floats, compiled, host
 from fusecli.backends.compiled.target import Target
+
+
+def target_for(queries: int, heads: int, shared: bool) -> Target | None:
+    """This processor, for rows of about so many queries."""
+    target = host()
+    return target and target.for_queries(queries * heads if shared else queries)
 
 
 def prepare(heads: int, width: int, shared: bool, target: Target) -> Kernel:

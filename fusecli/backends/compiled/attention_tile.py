@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fusecli.backends.compiled.ir import Value
 from fusecli.backends.compiled.target import Blocking
-from fusecli.backends.compiled.vectors import exp2, multiply, pieces, transpose
+from fusecli.backends.compiled.vectors import exp2, multiply, pieces, rows_from, transpose
 
 _LOWEST = -3.4028234e38
 # Weights are 2^8 too large, so that what they make of values near 1e-30 is not flushed to zero while it still counts.
@@ -53,7 +53,7 @@ class Tile:
         with code.loop(self._count, lanes) as first:
             strip = self._strip(first)
             with code.loop(lanes, side) as lane:
-                sources = self._rows(queries, self._heads * self._width, first + lane, side, self._count)
+                sources = rows_from(queries, self._heads * self._width, first + lane, side, self._count)
                 with pieces(code, self._width, side) as unit:
                     corner = strip.queries + (unit * lanes + lane)
                     for i, line in enumerate(transpose([(source + unit).load(side) for source in sources])):
@@ -69,7 +69,7 @@ class Tile:
         lanes = self._lanes
         for strips, rows in self._register_blocks():
             with self._code.loop(key_count, rows) as key:
-                block = self._rows(keys, self._width, key, rows, key_count)
+                block = rows_from(keys, self._width, key, rows, key_count)
                 sums = iter(multiply(block, 1, [strip.queries for strip in strips], lanes, self._width))
                 for strip in strips:
                     scores, peak = strip.scores + key * lanes, strip.peak.load(lanes)
@@ -111,7 +111,7 @@ class Tile:
         lanes = self._lanes
         for strips, rows in self._register_blocks():
             with self._code.loop(self._width, rows) as unit:
-                block = self._rows(values, 1, unit, rows, self._width)
+                block = rows_from(values, 1, unit, rows, self._width)
                 sums = iter(multiply(block, self._width, [strip.scores for strip in strips], lanes, key_count))
                 for strip in strips:
                     mixed, rescale = strip.mixed + unit * lanes, strip.rescale.load(lanes)
@@ -125,7 +125,7 @@ class Tile:
         with code.loop(self._count, lanes) as first:
             strip, count = self._strip(first), (self._count - first).min(lanes)
             with code.loop(count, side) as lane:
-                targets = self._rows(mixed, self._heads * self._width, first + lane, side, self._count)
+                targets = rows_from(mixed, self._heads * self._width, first + lane, side, self._count)
                 total = (strip.total + lane).load(side)
                 share = total.like(1).apply("div", total).cast("fptrunc", "float")
                 with pieces(code, self._width, side) as unit:
@@ -144,18 +144,12 @@ class Tile:
         last_strip = (blocking.strips - 1) * lanes
         with code.when(self._count > last_strip):
             yield [self._strip(first) for first in range(0, last_strip + 1, lanes)], blocking.rows
-        with code.when(self._count < last_strip + 1), code.loop(self._count, lanes) as first:
-            yield [self._strip(first)], blocking.tail_rows
+        if blocking.strips > 1:
+            with code.when(self._count < last_strip + 1), code.loop(self._count, lanes) as first:
+                yield [self._strip(first)], blocking.tail_rows
 
     def _strip(self, first_query: Value | int) -> Strip:
         *offsets, size = strip_offsets(self._width, self._blocking)
         start = self._scratch + first_query * (size // self._lanes)
         strip = Strip(*(start + offset for offset in offsets))
         return strip._replace(total=strip.total.cast("bitcast", "double*"))
-
-    @staticmethod
-    def _rows(array: Value, stride: int, first: Value, rows: int, length: Value | int) -> list[Value]:
-        if isinstance(length, int) and length % rows == 0:
-            return [array + first * stride + row * stride for row in range(rows)]
-        last = length - 1
-        return [array + (first + row).min(last) * stride for row in range(rows)]

@@ -18,8 +18,21 @@ SSE = Blocking(lanes=4, strips=2, rows=4)
 # Eight sums keep Zen's multipliers busy. Haswell's take a cycle longer, and need ten.
 AVX2_ZEN = Blocking(lanes=8, strips=2, rows=4)
 AVX2 = Blocking(lanes=8, strips=3, rows=4)
-AVX512 = Blocking(lanes=16, strips=3, rows=8, tile_keys=96)
+AVX512 = Blocking(lanes=16, strips=4, rows=4, tile_keys=96)
 NEON = Blocking(lanes=4, strips=4, rows=4)
+_FEW_QUERIES = 8
+
+
+class Panel(NamedTuple):
+    """The outputs of a linear layer that are made at once, for so many `tokens`."""
+
+    lanes: int
+    strips: int
+    tokens: int
+
+    @property
+    def outputs(self) -> int:
+        return self.lanes * self.strips
 
 
 class Target(NamedTuple):
@@ -33,6 +46,19 @@ class Target(NamedTuple):
     @property
     def widens_halves(self) -> bool:
         return "+f16c" in self.features.split(",") or self.blocking == NEON
+
+    def for_queries(self, count: int) -> "Target":
+        """For rows of at most so many queries. They get the same values, from a smaller kernel with no idle lanes."""
+        lanes = min(self.blocking.lanes, _FEW_QUERIES)
+        few = self.blocking._replace(lanes=lanes, strips=1, rows=self.blocking.tail_rows)
+        return self._replace(blocking=few) if count <= _FEW_QUERIES else self
+
+    @property
+    def panel(self) -> Panel | None:
+        """None where linear layers are left to BLAS, which on Arm may have a matrix unit to use."""
+        if self.blocking in (AVX2, AVX2_ZEN):
+            return Panel(lanes=8, strips=2, tokens=6)
+        return Panel(lanes=16, strips=2, tokens=8) if self.blocking == AVX512 else None
 
 
 def blocking_for(triple: str, cpu: str, features: Mapping[str, bool]) -> Blocking:

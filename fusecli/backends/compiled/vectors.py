@@ -31,14 +31,10 @@ def multiply(
     rows: Sequence[Value], stride: int, panels: Sequence[Value], lanes: int, depth: Value | int
 ) -> list[Value]:
     """A block of a matrix product, in registers: Σ row[k * stride] * panel[k, :lanes], for each panel and each row."""
+    if isinstance(depth, int) and depth > _SPAN_TERMS:
+        return multiply_in_spans(rows, stride, panels, lanes, depth, _SPAN_TERMS)
     code = rows[0].code
     sums = [code.constant(0, lanes=lanes)] * (len(panels) * len(rows))
-    if isinstance(depth, int) and depth > _SPAN_TERMS:
-        with code.loop(depth, _SPAN_TERMS, carry=sums) as first:
-            rows, panels = [row + first * stride for row in rows], [panel + first * lanes for panel in panels]
-            span = multiply(rows, stride, panels, lanes, (code.index(depth) - first).min(_SPAN_TERMS))
-            sums[:] = [total + part for total, part in zip(sums, span, strict=True)]
-        return sums
     state = [code.index(0), *sums]
     with code.loop(depth * lanes, lanes, carry=state) as in_panel:
         in_row, *sums = state
@@ -50,6 +46,26 @@ def multiply(
                 sums[at] = vector.math("fmuladd", factor, sums[at])
         state[:] = [(in_row + stride).opaque(), *sums]
     return sums
+
+
+def multiply_in_spans(
+    rows: Sequence[Value], stride: int, panels: Sequence[Value], lanes: int, depth: Value | int, span_terms: int
+) -> list[Value]:
+    code = rows[0].code
+    sums = [code.constant(0, lanes=lanes)] * (len(panels) * len(rows))
+    with code.loop(depth, span_terms, carry=sums) as first:
+        rows, panels = [row + first * stride for row in rows], [panel + first * lanes for panel in panels]
+        span = multiply(rows, stride, panels, lanes, (code.index(depth) - first).min(span_terms))
+        sums[:] = [total + part for total, part in zip(sums, span, strict=True)]
+    return sums
+
+
+def rows_from(array: Value, stride: Value | int, first: Value, rows: int, length: Value | int) -> list[Value]:
+    """Where so many rows of an array start. Those past its `length` repeat the last one."""
+    if isinstance(length, int) and length % rows == 0:
+        return [array + first * stride + stride * row for row in range(rows)]
+    last = length - 1
+    return [array + (first + row).min(last) * stride for row in range(rows)]
 
 
 def transpose(lines: Sequence[Value]) -> Sequence[Value]:

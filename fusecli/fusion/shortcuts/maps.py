@@ -11,6 +11,8 @@ from fusecli.fusion.formula import Layer
 from fusecli.fusion.layers import MOST_COPIED, LayerMaker
 from fusecli.fusion.shortcuts.strategy import triangle_strips
 
+_FINE_STRIP = 32
+
 
 class Map(NamedTuple):
     """x -> weight x + bias, where weight is a matrix (out, in), or a block for each head (heads, out, in)."""
@@ -46,4 +48,6 @@ def triangular_layer(weight: np.ndarray, bias: np.ndarray, make: LayerMaker) -> 
     """For an upper triangular matrix: each strip of outputs depends only on the inputs from its start on."""
     outputs, strips = len(weight), triangle_strips(len(weight))
     starts = [outputs * i // strips // 16 * 16 for i in range(strips)]  # whole SIMD vectors
+    if make.compiled:  # a strip then costs no call of its own
+        starts = [0, *range(_FINE_STRIP, outputs - _FINE_STRIP + 1, _FINE_STRIP)]
     return make.banded((Band(weight[start:stop, start:], start) for start, stop in pairwise([*starts, outputs])), bias)
