@@ -11,6 +11,8 @@ import numpy as np
 from fusecli.aggregate import formula
 from fusecli.aggregate.checks import refuse_empty_rows, split_segments, whole_numbers
 from fusecli.aggregate.recipe import Recipe
+from fusecli.backends.base import Backend
+from fusecli.base.dtypes import BF16, F16, F32
 from fusecli.base.errors import InputError
 from fusecli.base.slicing import cut_by_cost
 from fusecli.base.text import shape_text
@@ -28,6 +30,7 @@ from fusecli.rows.zero_padding import refuse_zero_ends
 
 # A time-first file is read a step at a time, so a block takes enough rows to make each read this long.
 _TIME_FIRST_RUN = 1 << 15
+HALVES_WORTH_SUMMING = 1e8
 
 
 class Segments:
@@ -64,11 +67,20 @@ class _Block(NamedTuple):
     segments: tuple[np.ndarray, np.ndarray] | None  # each row's row of the input, and its id
 
 
+def _sums_halves_as_stored(plan: Plan, recipe: Recipe, backend: Backend) -> bool:
+    """Only the job decides, since the kernel for this rounds differently, and results mustn't depend on the cores."""
+    if backend.name != "numpy" or plan.arithmetic != F32 or not recipe.only_sums:
+        return False
+    is_short = all(feature.reader.dtype in (F16, BF16) and not feature.read_with for feature in plan.features)
+    return is_short and plan.halves >= HALVES_WORTH_SUMMING
+
+
 class AggregationBlocks:
     def __init__(
-        self, plan: Plan, recipe: Recipe, layout: StepLayout | None, segments: Segments | None, tile: int
+        self, plan: Plan, recipe: Recipe, layout: StepLayout | None, segments: Segments | None, backend: Backend
     ) -> None:
-        self._plan, self._features = plan, plan.features
+        self._plan, self._features, tile = plan, plan.features, backend.budget.tile
+        self._as_stored = _sums_halves_as_stored(plan, recipe, backend)
         self._layout, self._segments, self._tile = layout, segments, tile
         self._result, self._ends = plan.computed[0], recipe.ends
         # Zeros at a row's ends are noticed in what is read, unless the ends aren't what is read.
@@ -133,7 +145,8 @@ class AggregationBlocks:
 
     def _run(self, block: _Block, worker: Worker) -> None:
         ends, rows = self._ends if self._reads_ends else (), range(block.rows.start, block.rows.stop)
-        stored = [worker.rows(feature, steps, ends) for feature, steps in zip(self._features, block.steps, strict=True)]
+        pairs = zip(self._features, block.steps, strict=True)
+        stored = [worker.rows(feature, steps, ends, self._as_stored) for feature, steps in pairs]
         scales = formula.combine_steps(
             stored, lambda: [feature.stored_counts(rows) for feature in self._features], self._recipe, worker.ops
         )

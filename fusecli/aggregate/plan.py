@@ -127,10 +127,10 @@ class AggregationPlan(Plan):
         ]
 
     def schedule(self, backend: Backend) -> Schedule:
-        if backend.budget not in self._schedules:  # a plan may serve many files
-            blocks = AggregationBlocks(self, self.recipe, self.step_layout, self.segments, backend.budget.tile)
-            self._schedules[backend.budget] = blocks.schedule()
-        return self._schedules[backend.budget]
+        if backend not in self._schedules:  # a plan may serve many files
+            blocks = AggregationBlocks(self, self.recipe, self.step_layout, self.segments, backend)
+            self._schedules[backend] = blocks.schedule()
+        return self._schedules[backend]
 
 
 def _title(recipe: Recipe) -> str:

@@ -93,6 +93,12 @@ class Recipe:
     def totals(self) -> frozenset[str]:
         return frozenset(name for mode in self.modes if mode in POOLINGS for name in POOLINGS[mode].totals)
 
+    @property
+    def only_sums(self) -> bool:
+        """Whether nothing is done with the stored steps but adding them up."""
+        modes_sum = all(mode in POOLINGS and POOLINGS[mode].totals == {"sum"} for mode in self.modes)
+        return modes_sum and not self.truncate and self.combine != "steps"
+
     @cached_property
     def ends(self) -> Ends:
         """Of a row, at which padding with zeros would change the result."""

@@ -138,7 +138,7 @@ class Backend(Protocol):
     budget: Budget
 
     def expect_halves(self, count: int) -> None:
-        """About so many more float16 values will be loaded."""
+        """About so many more 16-bit floats will be loaded."""
 
     def lane(self) -> AbstractContextManager[Lane]: ...
 

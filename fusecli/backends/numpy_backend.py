@@ -11,7 +11,7 @@ import numpy as np
 from fusecli.backends import base
 from fusecli.backends.base import Array, Band, Lane, Tokens
 from fusecli.backends.tokens import groups_of
-from fusecli.base.dtypes import F16, F64, DType
+from fusecli.base.dtypes import BF16, F16, F32, F64, DType
 from fusecli.base.heap import recycle_freed_blocks
 from fusecli.base.minifloats import decode, encode
 from fusecli.base.slicing import starts_of
@@ -167,6 +167,16 @@ class NumpyBackend(NumpyOps):
             from fusecli.backends.compiled.halves import widen
 
             self._widen = widen
+
+    def sum_steps(self, tokens: Tokens, weights: np.ndarray | None = None) -> Array:
+        """It also takes 16-bit floats as they are stored, which spares writing and reading them again as float32."""
+        if tokens.values.itemsize == 2:
+            from fusecli.backends.compiled import halves
+
+            if weights is None and (sums := halves.sum_steps(tokens.values, tokens.each_count)) is not None:
+                return sums
+            tokens = tokens.holding(self.load(tokens.values, F16 if tokens.values.dtype == F16.storage else BF16, F32))
+        return super().sum_steps(tokens, weights)
 
     def lane(self) -> AbstractContextManager[Lane]:
         return _WithoutWarnings(self)

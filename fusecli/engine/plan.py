@@ -8,7 +8,7 @@ import numpy as np
 
 from fusecli import __version__
 from fusecli.backends.base import Backend
-from fusecli.base.dtypes import F16, F32, F64, U8, DType
+from fusecli.base.dtypes import BF16, F16, F32, F64, U8, DType
 from fusecli.base.errors import InputError
 from fusecli.engine.worker import Worker
 from fusecli.files.provenance import Record
@@ -89,8 +89,8 @@ class Plan:
 
     @cached_property
     def halves(self) -> int:
-        """About how many float16 values are read."""
-        features = [feature for feature in self.features if feature.reader.dtype == F16]
+        """About how many 16-bit floats are read."""
+        features = [feature for feature in self.features if feature.reader.dtype in (F16, BF16)]
         return sum([f.rows * (f.usual_steps if self.reads_all_steps else 1) * f.width for f in features])
 
     @cached_property

@@ -104,22 +104,27 @@ class Loader:
         self.ops, self.arithmetic, self._on_read = ops, arithmetic, on_read
         self._last: tuple[RowReader, Steps, Array, np.ndarray] | None = None
 
-    def rows(self, feature: Feature, steps: Steps, ends: Ends = BOTH_ENDS) -> Rows:
+    def rows(self, feature: Feature, steps: Steps, ends: Ends = BOTH_ENDS, as_stored: bool = False) -> Rows:
         """`ends` are those of a row at which padding with zeros would change the result."""
-        return Rows(steps, feature.width, lambda first, stop: self._read(feature, steps.between(first, stop), ends))
+        dtype = feature.reader.dtype if as_stored else self.arithmetic
 
-    def _read(self, feature: Feature, steps: Steps, ends: Ends) -> Tokens:
+        def read(first: PerRow, stop: PerRow) -> Tokens:
+            return self._read(feature, steps.between(first, stop), ends, dtype)
+
+        return Rows(steps, feature.width, read)
+
+    def _read(self, feature: Feature, steps: Steps, ends: Ends, dtype: DType) -> Tokens:
         if self._on_read:
             self._on_read()
         if feature.read_with is None:
             stored = feature.reader.read(steps, self.ops.allocate)
             watch_for_zeros(feature, steps, stored, ends)
-            return as_tokens(self.ops.load(stored, feature.reader.dtype, self.arithmetic), steps)
+            return as_tokens(self.ops.load(stored, feature.reader.dtype, dtype), steps)
         # Layers whose units lie side by side are read once for all of them.
         reader, first_unit = feature.read_with
         if not (self._last and self._last[0] is reader and _is_same_read(self._last[1], steps)):
             stored = reader.read(steps)
-            self._last = reader, steps, self.ops.load(stored, reader.dtype, self.arithmetic), stored
+            self._last = reader, steps, self.ops.load(stored, reader.dtype, dtype), stored
         loaded, stored = (values[..., first_unit : first_unit + feature.width] for values in self._last[2:])
         watch_for_zeros(feature, steps, stored, ends)
         return as_tokens(loaded, steps)
