@@ -6,6 +6,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from fusecli.backends.compiled.cache import CachedCode
 from fusecli.backends.compiled.ir import Function
 from fusecli.backends.compiled.target import Target, blocking_for
 
@@ -25,7 +26,10 @@ def target_machine(target: Target) -> llvm.TargetMachine:
 
 def compile_function(code: Function, target: Target) -> Callable[..., None]:
     """The result takes addresses and integers, and runs without the GIL."""
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(code)), target_machine(target))
+    text = str(code)
+    cached = CachedCode(f"{llvm.llvm_version_info} {target} {text}")
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text), target_machine(target))
+    engine.set_object_cache(lambda _module, machine_code: cached.save(machine_code), lambda _module: cached.load())
     engine.finalize_object()
     address = engine.get_function_address(code.name)
     # The machine code must outlive every thread that runs it, so the engine is never freed.
