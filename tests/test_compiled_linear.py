@@ -12,7 +12,7 @@ from fusecli.backends.numpy_backend import NumpyOps
 from fusecli.fusion import compiling, plan
 from fusecli.fusion.shortcuts.strategy import Strategy
 
-PANELS = [Panel(8, 2, 6), Panel(16, 2, 8)]
+PANELS = [Panel(16, 6), Panel(32, 8)]
 BANDS = {  # outputs, inputs, first input
     "one input": [(32, 1, 0)],
     "odd": [(33, 67, 0)],

@@ -12,12 +12,12 @@ from fusecli.backends.compiled.kernels import Kernel, aligned_floats, compiled, 
 from fusecli.backends.compiled.target import Panel
 from fusecli.backends.compiled.vectors import multiply_in_spans, rows_from
 
-_TOKENS_PER_PASS = 96  # they stay in the second-level cache while all the weights go by
+_TOKENS_PER_PASS = 48  # they stay in the second-level cache while all the weights go by
 _SPAN_TERMS = 256
 
 
 class Packed(NamedTuple):
-    weights: np.ndarray  # for each panel, and each of its strips: (inputs, lanes)
+    weights: np.ndarray  # (inputs, outputs) of one panel after another
     table: np.ndarray  # for each panel: where its weights start, its first input, its inputs, and its first output
 
 
@@ -53,7 +53,7 @@ def pack(bands: Sequence[Band], panel: Panel) -> Packed:
     parts, table, filled, first_output = [], [], 0, 0
     for weight, first_input in bands:
         for start in (min(at, len(weight) - panel.outputs) for at in range(0, len(weight), panel.outputs)):
-            parts.append(weight[start : start + panel.outputs].reshape(panel.strips, panel.lanes, -1).swapaxes(1, 2))
+            parts.append(weight[start : start + panel.outputs].T)
             table.append((filled, first_input, weight.shape[1], first_output + start))
             filled += parts[-1].size
         first_output += len(weight)
@@ -67,17 +67,16 @@ def write_linear(panel: Panel) -> Function:
     arrays = dict.fromkeys(["values", "weights", "bias", "result"], "float*")
     code = Function("linear", **arrays, table="i64*", **dict.fromkeys(["panels", "tokens", "width", "outputs"], "i64"))
     values, weights, bias, result, table, panels, tokens, width, outputs = code.arguments
-    lanes = panel.lanes
 
     with code.loop(tokens, _TOKENS_PER_PASS) as first, code.loop(panels) as number:
         at, first_input, inputs, first_output = ((table + number * 4 + column).load() for column in range(4))
-        strips = [weights + (at + inputs * (strip * lanes)) for strip in range(panel.strips)]
         with code.loop((tokens - first).min(_TOKENS_PER_PASS), panel.tokens) as token:
             sources = rows_from(values + first_input, width, first + token, panel.tokens, tokens)
-            sums = iter(multiply_in_spans(sources, 1, strips, lanes, inputs, _SPAN_TERMS))
             targets = rows_from(result + first_output, outputs, first + token, panel.tokens, tokens)
-            for output in range(0, panel.outputs, lanes):
-                shift = (bias + first_output + output).load(lanes)
-                for target in targets:
-                    (target + output).store(next(sums) + shift)
+            for target in targets:
+                target.prefetch(panel.outputs)
+            sums = multiply_in_spans(sources, 1, [weights + at], panel.outputs, inputs, _SPAN_TERMS)
+            shift = (bias + first_output).load(panel.outputs)
+            for target, total in zip(targets, sums, strict=True):
+                target.store(total + shift)
     return code

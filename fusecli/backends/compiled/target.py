@@ -24,15 +24,10 @@ _FEW_QUERIES = 8
 
 
 class Panel(NamedTuple):
-    """The outputs of a linear layer that are made at once, for so many `tokens`."""
+    """The part of a linear layer's result that is summed in registers: two vectors of outputs for each token."""
 
-    lanes: int
-    strips: int
+    outputs: int
     tokens: int
-
-    @property
-    def outputs(self) -> int:
-        return self.lanes * self.strips
 
 
 class Target(NamedTuple):
@@ -57,8 +52,8 @@ class Target(NamedTuple):
     def panel(self) -> Panel | None:
         """None where linear layers are left to BLAS, which on Arm may have a matrix unit to use."""
         if self.blocking in (AVX2, AVX2_ZEN):
-            return Panel(lanes=8, strips=2, tokens=6)
-        return Panel(lanes=16, strips=2, tokens=8) if self.blocking == AVX512 else None
+            return Panel(outputs=16, tokens=6)
+        return Panel(outputs=32, tokens=8) if self.blocking == AVX512 else None
 
 
 def blocking_for(triple: str, cpu: str, features: Mapping[str, bool]) -> Blocking:
