@@ -143,6 +143,6 @@ def agree(task: Task, ours: Path, theirs: Path) -> bool:
         return a.shape == b.shape and abs(a - b).max() <= 2e-4 * abs(b).max()
     reports = [json.loads((folder / "printed").read_text()) for folder in (ours, theirs)]
     if task.script == "difference":
-        return bool(np.isclose(reports[0]["tensors"][0]["difference"], reports[1]["difference"], 1e-3, 0))
+        return bool(np.isclose(reports[0]["tensors"][0]["error"], reports[1]["difference"], 1e-3, 0))
     best = [max(one["score"] for one in report["candidates"] if len(one["features"]) == 1) for report in reports]
     return best[0] >= best[1] - 0.02

@@ -13,6 +13,7 @@ from reference import assert_close, load, output_of, random_mask, random_tensors
 
 from fusecli import AttentionFusion
 from fusecli.learning import examples, trainer
+from fusecli.learning.optimizer import AdamW
 
 WEIGHTS = "trained.safetensors"
 QUICK = ("--hidden-dim", 16, "--heads", 2, "--learning-rate", 0.01, "--epochs", 12, "--device", "cpu")
@@ -424,3 +425,14 @@ def test_earlier_weights_are_kept_unless_forced():
     earlier = Path(WEIGHTS).read_bytes()
     assert "--force" in start(SMALL, *QUICK, status=1).err
     assert Path(WEIGHTS).read_bytes() == earlier
+
+
+def test_the_optimizer_takes_the_steps_of_torchs_own():
+    ours, theirs = ([torch.linspace(-1, 2, 5).requires_grad_() for _ in range(2)] for _ in range(2))
+    our_optimizer, their_optimizer = AdamW(ours, 0.05), torch.optim.AdamW(theirs, 0.05)
+    for step in range(6):
+        their_optimizer.zero_grad()
+        for parameters, optimizer in ((ours, our_optimizer), (theirs, their_optimizer)):
+            sum((one**4).sum() for one in parameters[: 1 + step % 2]).backward()
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)

@@ -1,8 +1,9 @@
 """Training examples from files of any size: shuffled pieces are gathered into pools that fit in memory."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
-from typing import NamedTuple
 
 import numpy as np
 
@@ -28,24 +29,29 @@ PIECES_PER_POOL = 256
 _NUMPY = NumpyBackend()
 
 
-class Pool(NamedTuple):
+@dataclass(frozen=True)
+class Pool:
     samples: np.ndarray  # their positions among all
     features: list[Tokens]  # packed. With frames, a sample has a row for each.
     frames: int
 
+    @cached_property
+    def _starts(self) -> list[np.ndarray]:
+        return [starts_of(tokens.each_count) for tokens in self.features]
+
     def batch(self, some: np.ndarray) -> list[Tokens]:
         """Of the samples at some positions in the pool."""
         rows, batch = _rows_of(some, self.frames), []
-        for tokens in self.features:
+        for tokens, starts in zip(self.features, self._starts, strict=True):
             counts = tokens.each_count[rows]
-            values = tokens.values[indices_of(starts_of(tokens.each_count)[rows], counts)]
+            values = tokens.values[indices_of(starts[rows], counts)]
             is_even = counts.min() == counts.max() > 0
             batch.append(Tokens(values.reshape(len(rows), counts[0], -1)) if is_even else Tokens(values, counts))
         return batch
 
     def means(self) -> "Pool":
         """With each row's mean as its only token."""
-        return self._replace(features=[_mean_token(tokens) for tokens in self.features])
+        return replace(self, features=[_mean_token(tokens) for tokens in self.features])
 
 
 def _rows_of(samples: np.ndarray, frames: int) -> np.ndarray:
@@ -77,6 +83,7 @@ class Examples:
         self._standardisers: list[Standardiser] | None = None
         self._as_means = False
         self._only_pool: Pool | None = None
+        self._memory = np.empty(0, self.dtype.storage)  # each pool is read over the last, since fresh pages are slow
 
     def _count_tokens(self, contents: Contents) -> None:
         features = contents.features
@@ -113,15 +120,17 @@ class Examples:
             pool = pool.means() if as_means else pool
             is_training_row = is_training[pool.samples].repeat(self.frames)
             for tokens, one in zip(pool.features, moments, strict=True):
-                one.add(tokens.values[is_training_row.repeat(tokens.each_count)])
+                one.add(tokens.values, np.flatnonzero(is_training_row.repeat(tokens.each_count)))
             if fits:
                 kept.append(pool)
+                if not as_means:
+                    self._memory = np.empty(0, self.dtype.storage)  # the pool keeps what it was read into
         self._standardisers = [one.standardiser() for one in moments]
         self._only_pool = self._standardised(_joined(kept)) if fits else None
         return self._standardisers
 
     def pools(self, wanted: np.ndarray, generator: np.random.Generator) -> Iterator[Pool]:
-        """They hold at least the `wanted` samples."""
+        """They hold at least the `wanted` samples. Each is good until the next is asked for."""
         if self._only_pool:
             yield self._only_pool
             return
@@ -131,7 +140,8 @@ class Examples:
     def _standardised(self, pool: Pool) -> Pool:
         assert self._standardisers
         pairs = zip(pool.features, self._standardisers, strict=True)
-        return pool._replace(features=[tokens.holding(standardise(tokens.values)) for tokens, standardise in pairs])
+        features = [tokens.holding(standardise(tokens.values, in_place=True)) for tokens, standardise in pairs]
+        return replace(pool, features=features)
 
     def _read_pools(self, wanted: np.ndarray, generator: np.random.Generator | None) -> Iterator[Pool]:
         samples = np.flatnonzero(wanted)
@@ -145,9 +155,11 @@ class Examples:
 
     def _read(self, samples: np.ndarray) -> Pool:
         counts = self.counts[:, _rows_of(samples, self.frames)]
-        values = [
-            np.empty((one.sum(), width), self.dtype.storage) for one, width in zip(counts, self.widths, strict=True)
-        ]
+        ends = np.cumsum(counts.sum(1) * self.widths)
+        if ends[-1] > len(self._memory):
+            self._memory = np.empty(max(ends[-1], min(POOL_ELEMENTS, self._elements.sum())), self.dtype.storage)
+        parts = zip(np.split(self._memory, ends)[:-1], self.widths, strict=True)
+        values = [part.reshape(-1, width) for part, width in parts]
         filled, first_rows = [0] * len(values), self.corpus.first_rows
         jobs = np.searchsorted(first_rows, samples, "right") - 1
         for job, positions in groupby(range(len(samples)), jobs.__getitem__):

@@ -18,9 +18,9 @@ class Standardiser(NamedTuple):
     scale: np.ndarray  # 1 for a constant column, which is only centred
     is_constant: np.ndarray
 
-    def __call__(self, values: np.ndarray) -> np.ndarray:
+    def __call__(self, values: np.ndarray, in_place: bool = False) -> np.ndarray:
         """In float32."""
-        centred = values - self.mean.astype(values.dtype)
+        centred = np.subtract(values, self.mean.astype(values.dtype), out=values if in_place else None)
         centred /= self.scale.astype(values.dtype)
         return centred.astype("f4", copy=False)
 
@@ -38,9 +38,10 @@ class Moments:
     def __init__(self, columns: int) -> None:
         self._columns, self._totals = columns, Totals({"squared_deviations"}, NumpyOps())
 
-    def add(self, values: np.ndarray) -> None:
-        for some in cut(len(values), max(16, _PIECE_ELEMENTS // self._columns)):
-            self._totals.add(Tokens(values[None, some].astype("f8")), some)
+    def add(self, values: np.ndarray, rows: np.ndarray | None = None) -> None:
+        """Only its `rows`, if they are given."""
+        for some in cut(len(values if rows is None else rows), max(16, _PIECE_ELEMENTS // self._columns)):
+            self._totals.add(Tokens(values[None, some if rows is None else rows[some]].astype("f8")), some)
 
     def standardiser(self) -> Standardiser:
         totals = self._totals

@@ -18,6 +18,7 @@ from fusecli.fusion.modules.base import OPS
 from fusecli.fusion.modules.token_wise import ConcatFusion, MLPFusion
 from fusecli.fusion.weights import Weights
 from fusecli.learning.examples import Examples, Pool
+from fusecli.learning.optimizer import AdamW
 from fusecli.learning.scores import baseline_prediction, score
 from fusecli.learning.settings import Evaluation, Settings, Trained
 from fusecli.learning.splits import TEST, TRAIN, VALIDATION
@@ -66,13 +67,12 @@ class Trainer:
 
     def fit(self, progress: Progress) -> Trained:
         settings, is_training = self._settings, self._parts == TRAIN
-        optimizer = torch.optim.AdamW(self._model.parameters(), settings.learning_rate, fused=True)
+        optimizer = AdamW(self._model.parameters(), settings.learning_rate)
         best, best_epoch, best_state, rows = None, 0, {}, int(is_training.sum())
         for epoch in range(1, settings.epochs + 1):
             self._model.train()
             seen = 0
             for pool, batch in self._batches(is_training):
-                optimizer.zero_grad()
                 for samples, outputs in self._outputs(pool, batch):
                     (self._loss(outputs, samples) * (len(samples) / len(batch))).backward()
                 optimizer.step()
