@@ -15,8 +15,11 @@ def main() -> NoReturn:
     handle_signals(stop)
     # Workers are the threads, each with a BLAS of one thread. BLAS reads these once, when NumPy is imported.
     os.environ.update(dict.fromkeys(_BLAS_THREADS, "1"))
-    # torch's idle threads would spin, which makes `fit` many times slower beside any other busy process.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # torch's idle threads would spin for long, which makes `fit` many times slower beside any other busy process.
+    # A few microseconds of it still spare most of their waking up.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+        os.environ.setdefault("GOMP_SPINCOUNT", "500")
     # Imports make many objects and no garbage; so it is looked for less often than usual.
     gc.set_threshold(200_000)
     for name in ("stdin", "stdout", "stderr"):
