@@ -100,6 +100,15 @@ def test_the_penalty_that_is_chosen_is_nearly_the_best(width, noise):
     assert probed({"x": x, "y": y})["candidates"][0]["score"] == pytest.approx(best, abs=0.05 * (1 - best) + 1e-6)
 
 
+@pytest.mark.parametrize(("rows", "width", "shift"), [(2000, 900, 0.07), (400, 700, 0.12)], ids=["primal", "dual"])
+def test_classes_that_need_a_heavy_penalty_get_it(rows, width, shift):
+    """Noise around each class's mean. The penalty of the least squared error is too light to classify it well."""
+    noise, means = random_tensors(noise=(rows, width), means=(4, width)).values()
+    y = np.arange(rows) % 4
+    x = noise + np.float32(shift) * means[y]
+    assert probed({"x": x, "y": y})["candidates"][0]["score"] == pytest.approx(ridge_score(x, y, 100), abs=0.015)
+
+
 @pytest.mark.parametrize(
     ("parts", "flags", "scored"),
     [

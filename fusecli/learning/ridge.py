@@ -21,6 +21,7 @@ _BLOCK_ELEMENTS = 1 << 22
 _FLOAT64_UP_TO = 256  # columns; larger systems are solved in float32
 # Penalties are 10^exponent times the training rows' weight. float32 sums leave no room for smaller ones.
 _EXPONENTS = range(-5, 5)
+_FLAT = 2e-3  # heavy penalties all classify alike, so the loss has levelled off once it falls by less
 Map = Callable[..., Iterator]  # the built-in one, or a thread pool's
 
 
@@ -64,6 +65,16 @@ class Task(NamedTuple):
             return outputs
         return np.divide(outputs, mean_output, out=np.full(outputs.shape, -np.inf), where=mean_output > 0).argmax(1)
 
+    def loss(self, squares: float, cross: float) -> float:
+        """From Σ p² and Σ p y, for predictions p and wanted outputs y, both less the mean output.
+
+        For regression it is the squared error, up to a constant. Shrinking all outputs changes no predicted class, so
+        there it is minus their correlation, up to a factor.
+        """
+        if not self.targets.classes:
+            return squares - 2 * cross
+        return -cross / math.sqrt(squares) if squares > 0 else 0
+
     def rows_in(self, parts: Sequence[int]) -> np.ndarray:
         return np.flatnonzero(np.isin(self.parts, parts))
 
@@ -80,14 +91,20 @@ def choose_penalty(loss: Callable[[float], float], columns_per_row: float) -> fl
                 losses[exponent] = math.inf
         return losses[exponent]
 
+    def falls(start: int, direction: int) -> bool:
+        least_gain = _FLAT * abs(at(start)) if direction > 0 else 0
+        return at(start) == math.inf or at(start + direction) < at(start) - least_gain
+
     best = min(max(round(math.log10(3 * columns_per_row)), _EXPONENTS[1]), _EXPONENTS[-2])
-    direction = 1 if at(best + 1) < at(best) or at(best) == math.inf else -1
-    while best + direction in _EXPONENTS and (at(best + direction) < at(best) or at(best) == math.inf):
+    direction = 1 if falls(best, 1) else -1
+    while best + direction in _EXPONENTS and falls(best, direction):
         best += direction
     if not all(math.isfinite(losses.get(best + side, math.inf)) for side in (-1, 1)):
         return 10.0**best
     left, middle, right = losses[best - 1], losses[best], losses[best + 1]
-    return 10.0 ** (best + (left - right) / (2 * (left + right - 2 * middle) or 1))  # the parabola's lowest point
+    curvature = left + right - 2 * middle
+    to_lowest_point = (left - right) / (2 * curvature) if curvature > 0 else 0  # of the parabola through the three
+    return 10.0 ** (best + min(max(to_lowest_point, -1), 1))
 
 
 def predict(features: Sequence[Columns], task: Task, without_each: bool, map_: Map = map) -> list[np.ndarray]:
@@ -188,12 +205,11 @@ class _Primal:
         scatter, variances, right = self._system(sums)
 
         def loss(penalty: float) -> float:
-            """The squared error on the held rows, less the part that no model changes."""
             w = Cholesky(scatter, penalty * variances).solve(right)
-            b = (sums.y - sums.x @ w) / sums.weight
-            squares = np.sum(w * (held.xx @ w), dtype="f8") + 2 * b @ (held.x @ w) + held.weight * b @ b  # |Xw + b|²
-            cross = np.sum(w * held.xy, dtype="f8") + b @ held.y  # (Xw + b) · Y
-            return float(squares - 2 * cross)
+            b, mean_output = -(sums.x @ w) / sums.weight, sums.y / sums.weight  # so that p = Xw + b
+            squares = np.sum(w * (held.xx @ w), dtype="f8") + 2 * b @ (held.x @ w) + held.weight * b @ b
+            cross = np.sum(w * held.xy, dtype="f8") + b @ held.y - (held.x @ w + held.weight * b) @ mean_output
+            return self._task.loss(float(squares), float(cross))
 
         return choose_penalty(loss, self._width / sums.weight)
 
@@ -251,8 +267,9 @@ class _Dual:
             return kernel[seen:stop, :seen] @ (solved[:, :-1] - np.outer(solved[:, -1], intercepts)) + intercepts
 
         def loss(penalty: float) -> float:
-            errors = predicted(kernel, count, len(training), penalty) - outputs[count:]
-            return float(weights[count:] @ (errors**2).sum(1))
+            mean = np.average(outputs[:count].astype("f8"), 0, weights[:count])
+            p, y = predicted(kernel, count, len(training), penalty) - mean, outputs[count:] - mean
+            return task.loss(weights[count:] @ (p * p).sum(1), weights[count:] @ (p * y).sum(1))
 
         penalty = width / count if trial.tuning is None else choose_penalty(loss, width / count)
         kernels = chain([kernel], (kernel - part for part in left_out))
