@@ -228,3 +228,12 @@ def test_attention_over_many_keys_stays_accurate(backend):
     features["b"][:, 1000:] = 0.1  # equal terms round the same way every time
     fused = output_of("fuse", features, *weights_flags(weights, 2, "ab", "a"), *backend)["fused"]
     assert_close(fused, reference.fuse(list(features.values()), weights, 2)[0])
+
+
+@pytest.mark.parametrize(("units", "is_offered"), [(slice(None), True), (slice(1), False)])
+def test_nan_is_called_padding_only_if_it_fills_a_step(units, is_offered):
+    x = np.ones((2, 3, 4), "f4")
+    x[1, 1, units] = np.nan
+    said = error_of("aggregate", {"x": x, "attention_mask": np.ones((2, 3), bool)}, "--mode", "sum")
+    assert ("--pad-value nan" in said) == is_offered
+    assert "mask counts that step as real" in said

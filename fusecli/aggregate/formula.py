@@ -121,7 +121,7 @@ def _row_norms(tokens: Tokens, ops: Ops) -> Array:
     by_step = _norm(tokens.values, ops)
     if tokens.counts is None:
         return _norm(by_step[..., 0], ops)
-    peak = _as_divisor(ops.fill(ops.max_steps(tokens.holding(by_step)), tokens.counts > 0, 0))
+    peak = _as_divisor(ops.fill_unless(ops.max_steps(tokens.holding(by_step)), tokens.counts > 0, 0))
     shares = ops.cast(by_step / for_each_step(peak, tokens, ops), F64)
     squares = ops.sum_steps(tokens.holding(shares * shares))
     norms = peak * (squares + (squares == 0)) ** 0.5 * (squares > 0)

@@ -95,7 +95,7 @@ class Attention(NamedTuple):
         widths = (queries.values.shape[-1], self.heads)
         mixed, log_total = by_rectangle(self._attend_rectangle, queries, keys_values, widths, self.ops)
         if keys_values.counts is not None and not keys_values.counts.all():
-            log_total = self.ops.fill(log_total, np.repeat(keys_values.counts > 0, queries.each_count), _NO_KEYS)
+            log_total = self.ops.fill_unless(log_total, np.repeat(keys_values.counts > 0, queries.each_count), _NO_KEYS)
         return Attended(mixed, log_total)
 
     def _attend_rectangle(self, rectangle: Rectangle) -> Attended:

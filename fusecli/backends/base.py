@@ -67,7 +67,7 @@ class Ops(Protocol):
     def spread(self, values: Array, indices: np.ndarray, length: int) -> Array:
         """The reverse of `take`: zeros, `length` long, with `values` at `indices`."""
 
-    def fill(self, values: Array, kept: np.ndarray, filler: float) -> Array:
+    def fill_unless(self, values: Array, kept: np.ndarray, filler: float) -> Array:
         """Put `filler` wherever `kept`, which covers the leading axes, is False. May reuse `values`."""
 
     def max(self, values: Array, axis: int) -> Array: ...

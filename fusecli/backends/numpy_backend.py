@@ -51,7 +51,7 @@ class NumpyOps:
         spread[self.xp.asarray(indices)] = values
         return spread
 
-    def fill(self, values: Array, kept: np.ndarray, filler: float) -> Array:
+    def fill_unless(self, values: Array, kept: np.ndarray, filler: float) -> Array:
         dropped = self.xp.asarray(~kept).reshape(kept.shape + (1,) * (values.ndim - kept.ndim))
         self.xp.copyto(values, filler, where=dropped)
         return values

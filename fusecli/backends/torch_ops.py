@@ -45,7 +45,7 @@ class TorchOps:
     def spread(self, values: Tensor, indices: np.ndarray, length: int) -> Tensor:
         return values.new_zeros(length, *values.shape[1:]).index_copy_(0, _beside(indices, values), values)
 
-    def fill(self, values: Tensor, kept: np.ndarray, filler: float) -> Tensor:
+    def fill_unless(self, values: Tensor, kept: np.ndarray, filler: float) -> Tensor:
         return values.masked_fill(_beside(~kept.reshape(kept.shape + (1,) * (values.ndim - kept.ndim)), values), filler)
 
     def max(self, values: Tensor, axis: int) -> Tensor:

@@ -53,24 +53,32 @@ class Worker(Loader):
         for feature, steps in suspects:
             names.append(feature.name)
             if found := self._first_nonfinite(feature, steps):
+                what, fills_a_step = found
                 raise InputError(
-                    f"{feature.name} holds {found} in row {row}, which reaches the result",
-                    "If a tensor marks it as padding, name that with --mask or --lengths; "
-                    "--allow-nonfinite writes the result as it is.",
-                    choices=[nan_padding_choice(feature)] if found == "NaN" and feature.has_steps else (),
+                    f"{feature.name} holds {what} in row {row}, which reaches the result",
+                    f"{nonfinite_hint(feature)} --allow-nonfinite writes the result as it is.",
+                    choices=[nan_padding_choice(feature)] if fills_a_step and feature.has_steps else (),
                 )
         raise InputError(
             f"the arithmetic overflows {self.arithmetic.common_name} in row {row} of {' and '.join(names[:3])}",
             "Scale the features down" + (", or use --dtype float64." if self.arithmetic == F32 else "."),
         )
 
-    def _first_nonfinite(self, feature: Feature, steps: Steps) -> str | None:
+    def _first_nonfinite(self, feature: Feature, steps: Steps) -> tuple[str, bool] | None:
+        """What it is, and whether a whole step is NaN."""
         rows = self.rows(feature, steps, ends=())
         for span in spans_of(steps, _SCAN_ELEMENTS // feature.width):
             values = self.ops.store(rows.read(span.start, span.stop).values, F64)
             if not np.isfinite(values).all():
-                return "NaN" if np.isnan(values).any() else "infinity"
+                is_nan = np.isnan(values)
+                return "NaN" if is_nan.any() else "infinity", bool(is_nan.all(-1).any())
         return None
+
+
+def nonfinite_hint(feature: Feature) -> str:
+    if feature.masks:
+        return "Its mask counts that step as real, so make the features again or correct the mask."
+    return "If a tensor marks it as padding, name that with --mask or --lengths."
 
 
 def row_of_step(steps: Steps, index: int) -> int:

@@ -16,7 +16,10 @@ from fusecli.fusion.weights import FUSIONS, HEAD_NAMES, Weights, fusion_shown_by
 _ATTENTION = re.compile(r"(.*\.|)attention\.(?:in_proj_weight|in_proj_bias|out_proj\.weight|q_proj_weight)", re.DOTALL)
 _PROJECTIONS = re.compile(r"(.*\.|)projections\.\d+\.", re.DOTALL)
 _DEPLOYED = "state_dict."  # of a Lightning checkpoint, which may keep other copies beside it
-_RENAME_HINT = "If they are the same layers under other names, map them with --rename OLD=NEW."
+_RENAME_HINT = (
+    "If they are the same layers under other names, map them with --rename OLD=NEW; "
+    "a feature goes by its position, as in projections.0.weight."
+)
 
 
 class Locator(NamedTuple):

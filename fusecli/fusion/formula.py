@@ -1,7 +1,8 @@
 """The fusions, as formulas over layers.
 
 The layers are a torch module's own, or are made from its weights; `shortcuts` rearranges those of attention.
-Tokens are never padded, so a layer sees (tokens, ...) for all rows of a block together.
+Padding has been dropped by now, so a layer sees (tokens, ...) for all rows of a block together. `Tokens` are such
+values with each row's count, and `Ops` are the primitives of NumPy, CuPy or torch.
 
     width    of a feature, as it is stored
     hidden   of every feature, once it is projected
@@ -16,8 +17,8 @@ import numpy as np
 from fusecli.backends.base import Array, Ops, Tokens
 
 Layer = Callable[[Array], Array]
-Attend = Callable[[Tokens], Array]  # softmax(Q Kᵀ / √d) V for each head, over the keys and values of each row
-NORM_EPSILON = 1e-5
+Attend = Callable[[Tokens], Array]
+NORM_EPSILON = 1e-5  # of every LayerNorm
 
 
 class AttentionLayers(NamedTuple):
@@ -25,14 +26,21 @@ class AttentionLayers(NamedTuple):
     to_queries: Layer
     to_keys_values: Sequence[Layer]  # for each other feature: projection and LayerNorm, then keys and values
     to_output: Layer
-    residual: Layer  # gives 0 if the fusion has none
+    residual: Layer  # the encoded query, or 0 with --no-residual
     post_norm: Layer
 
 
 def attention_fusion(
     layers: AttentionLayers, tokens: Tokens, attend: Attend, has_key: np.ndarray | None, ops: Ops
 ) -> Array:
-    """The query feature's `tokens` attend over those of the other features. `has_key` is False where a row has none."""
+    """The query feature's `tokens` attend over those of the other features. `has_key` is False where a row has none.
+
+        Q    = to_queries(encode_query(tokens))
+        K, V = to_keys_values(the other features' tokens)
+        attend(Q) = softmax(Q Kᵀ / √d) V, for each head, within each row
+
+    `attend` brings K and V itself, since a long row's come a span at a time. Its softmax is in `backends/attention.py`.
+    """
     query = layers.encode_query(tokens.values)  # (tokens, hidden)
     mixed = attend(tokens.holding(layers.to_queries(query)))  # (tokens, heads * d)
     attended = layers.to_output(mixed)  # (tokens, hidden)
@@ -43,7 +51,7 @@ def attention_fusion(
 
 def _zero_unless(is_row_kept: np.ndarray, tokens: Tokens, ops: Ops) -> Array:
     is_kept = is_row_kept if tokens.counts is None else np.repeat(is_row_kept, tokens.counts)
-    return ops.fill(tokens.values, is_kept, 0)
+    return ops.fill_unless(tokens.values, is_kept, 0)
 
 
 class TokenLayers(NamedTuple):

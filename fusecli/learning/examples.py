@@ -12,7 +12,7 @@ from fusecli.backends.numpy_backend import NumpyBackend
 from fusecli.base.errors import InputError
 from fusecli.base.slicing import cut_by_cost, indices_of, starts_of
 from fusecli.engine.plan import natural_dtype
-from fusecli.engine.worker import row_of_step
+from fusecli.engine.worker import nonfinite_hint, row_of_step
 from fusecli.fusion.model import Design, query_position
 from fusecli.fusion.pairing import with_query_named
 from fusecli.fusion.shapes import refuse_rows_without_keys
@@ -180,7 +180,7 @@ def _finite_tokens(feature: Feature, rows: np.ndarray, loader: Loader) -> np.nda
     tokens = loader.rows(feature, steps).read(0, steps.longest).packed
     if not (is_finite := np.isfinite(tokens)).all():
         row = feature.row_label(int(rows[row_of_step(steps, int(is_finite.all(1).argmin()))]))
-        raise InputError(f"{feature.name} holds NaN or infinity in row {row}", "If that is padding, give its mask.")
+        raise InputError(f"{feature.name} holds NaN or infinity in row {row}", nonfinite_hint(feature))
     return tokens
 
 

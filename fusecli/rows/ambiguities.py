@@ -19,6 +19,7 @@ MODEL_OUTPUTS = ("last_hidden_state", "pooler_output", "logits")
 _ROW_LABELS = {"label", "labels", "sample_ids", "y", "target", "targets"}
 _LISTS_OF_LENGTHS = (".len", ".lengths")
 _TABLES = ("parquet", "arrow")
+_WIDEST_USUAL = 1 << 15
 _MOST_CHOICES = 6
 _NOT_POOLED = Choice(("--mode", "none"), "its rows are samples that are pooled already")
 
@@ -156,7 +157,7 @@ def several_matrices_error(entries: Sequence[Entry]) -> InputError:
         choices = [rows, layers, _NOT_POOLED]
     else:
         choices = [_NOT_POOLED, layers]
-        if len(widths) > 2:
+        if len(widths) > 2 and max(lengths) <= _WIDEST_USUAL:
             choices.append(Choice(("--row-per-tensor", "--layout", "DT"), "each is a sample of (width, time)"))
     described = listed((f"{entry.name} {shape_text(entry.tensor.shape)}" for entry in entries), _MOST_CHOICES)
     hint = "--features chooses among them"
