@@ -145,4 +145,5 @@ def agree(task: Task, ours: Path, theirs: Path) -> bool:
     if task.script == "difference":
         return bool(np.isclose(reports[0]["tensors"][0]["error"], reports[1]["difference"], 1e-3, 0))
     best = [max(one["score"] for one in report["candidates"] if len(one["features"]) == 1) for report in reports]
-    return best[0] >= best[1] - 0.02
+    # With few rows, a single one is worth more than 0.02.
+    return best[0] >= best[1] - max(0.02, 2 * reports[0]["candidates"][0]["error"])

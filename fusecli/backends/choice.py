@@ -13,7 +13,7 @@ from fusecli.base.errors import DeviceError, UsageError
 
 T = TypeVar("T")
 
-# Measured on the machines in docs/performance.md.
+# Rough rates, for an H100 beside 16 cores.
 _CORE_FLOPS = 80e9
 _CORE_SCALING = 0.6  # 16 cores are about five times as fast as one
 _GPU_FLOPS = 10e12
