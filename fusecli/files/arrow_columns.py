@@ -147,7 +147,10 @@ class _Batches:
             first_row, batch_rows = self.row_bounds[-1], column.batch_rows(group)
             stops = [*range(first_row + batch_rows, first_row + group.rows, batch_rows), first_row + group.rows]
             decode = partial(self._decode, partial(group.batches, batch_rows), len(self.pieces))
-            self.pieces += Decoder(column.cache, len(stops), decode, group.paused_bytes).pieces
+            decoder = Decoder(column.cache, len(stops), decode, group.paused_bytes)
+            if self.pieces:
+                self.pieces[-1].decoder.following = decoder
+            self.pieces += decoder.pieces
             self.row_bounds += stops
         pieces.link(self.pieces)
 

@@ -147,18 +147,29 @@ class Piece(Store):
         """The decoded data, of which the caller will read these bytes."""
         while True:
             with _memory.changed:
-                while self.data is None and self.decoder.is_busy:
+                while self.data is None and not (piece := self._next_to_decode()):
                     _memory.changed.wait()
                 if (data := self.data) is not None:
                     self._note_read(start, stop)
                     return data
-                self.decoder.is_busy = True
+                assert piece
+                piece.decoder.is_busy = True
             try:
-                self.decoder.advance(self.index)
+                piece.decoder.advance(piece.index)
+            except FusecliError:
+                if piece is self:  # else its decoder keeps the error for whoever wants that piece
+                    raise
             finally:
                 with _memory.changed:
-                    self.decoder.is_busy = False
+                    piece.decoder.is_busy = False
                     _memory.changed.notify_all()
+
+    def _next_to_decode(self) -> "Piece | None":
+        """This one; or, rather than wait for another thread to decode it, one of those that will be wanted next."""
+        if not self.decoder.is_busy:
+            return self
+        following = self.decoder.following
+        return following.first_undecoded() if following and _memory.nbytes <= CACHE_BYTES // 2 else None
 
     def _note_read(self, start: int, stop: int) -> None:
         self._read_bytes += stop - start
@@ -199,10 +210,16 @@ class Decoder:
         self.cache, self._decode, self._paused_bytes = cache, decode, paused_bytes
         self.pieces = [Piece(self, index) for index in range(count)]
         self.runs, self.is_busy = 0, False
+        self.following: Decoder | None = None  # whose pieces are usually read after these
         self._run: Decoded | None = None
         self._next = 0
         self._error: FusecliError | None = None
         cache.decoders.append(self)
+
+    def first_undecoded(self) -> Piece | None:
+        """If it can be decoded now."""
+        is_ready = not self.is_busy and not self._error and self.runs <= 1 and self._next < len(self.pieces)
+        return self.pieces[self._next] if is_ready else None
 
     def advance(self, index: int) -> None:
         if self._error:
