@@ -72,11 +72,9 @@ def weighted_mean(scale: Scale, ops: Ops) -> Array:
 
 def maximum(scale: Scale, ops: Ops) -> Array:
     steps = scale.rows.steps
-    return (
-        scale.totals.max
-        if steps.first_empty_row is None
-        else ops.fill_unless(scale.totals.max, steps.each_count > 0, 0)
-    )
+    if steps.first_empty_row is None:
+        return scale.totals.max
+    return ops.fill_unless(scale.totals.max, steps.each_count > 0, 0)
 
 
 def deviation(scale: Scale, ops: Ops) -> Array:

@@ -27,8 +27,8 @@ class LayerMaker:
         return self.ops.load(values.astype(self.dtype.storage, order, copy=False), self.dtype, self.dtype)
 
     def linear(self, weight: np.ndarray, bias: np.ndarray | None = None) -> Layer:
-        by_library = partial(self.ops.linear, weight=self._matrix(weight), bias=self.load(bias))
-        return self._fastest([Band(weight, 0)], bias, by_library)
+        loaded = self._matrix(weight)
+        return self._fastest([Band(loaded, 0)], bias, partial(self.ops.linear, weight=loaded, bias=self.load(bias)))
 
     def banded(self, bands: Iterable[Band], bias: np.ndarray | None) -> Layer:
         loaded = [Band(self._matrix(weight), first_input) for weight, first_input in bands]

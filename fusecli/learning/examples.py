@@ -123,8 +123,7 @@ class Examples:
                 one.add(tokens.values, np.flatnonzero(is_training_row.repeat(tokens.each_count)))
             if fits:
                 kept.append(pool)
-                if not as_means:
-                    self._memory = np.empty(0, self.dtype.storage)  # the pool keeps what it was read into
+                self._memory = np.empty(0, self.dtype.storage)  # a pool that is kept mustn't be read over
         self._standardisers = [one.standardiser() for one in moments]
         self._only_pool = self._standardised(_joined(kept)) if fits else None
         return self._standardisers

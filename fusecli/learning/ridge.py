@@ -266,9 +266,11 @@ class _Dual:
             intercepts = solved[:, :-1].sum(0) / solved[:, -1].sum()
             return kernel[seen:stop, :seen] @ (solved[:, :-1] - np.outer(solved[:, -1], intercepts)) + intercepts
 
+        fitted_mean = np.average(outputs[:count].astype("f8"), 0, weights[:count])
+        y = outputs[count:] - fitted_mean
+
         def loss(penalty: float) -> float:
-            mean = np.average(outputs[:count].astype("f8"), 0, weights[:count])
-            p, y = predicted(kernel, count, len(training), penalty) - mean, outputs[count:] - mean
+            p = predicted(kernel, count, len(training), penalty) - fitted_mean
             return task.loss(weights[count:] @ (p * p).sum(1), weights[count:] @ (p * y).sum(1))
 
         penalty = width / count if trial.tuning is None else choose_penalty(loss, width / count)

@@ -19,7 +19,7 @@ MODEL_OUTPUTS = ("last_hidden_state", "pooler_output", "logits")
 _ROW_LABELS = {"label", "labels", "sample_ids", "y", "target", "targets"}
 _LISTS_OF_LENGTHS = (".len", ".lengths")
 _TABLES = ("parquet", "arrow")
-_WIDEST_USUAL = 1 << 15
+_WIDEST_USUAL = 1 << 15  # a longer first axis counts rows or steps
 _MOST_CHOICES = 6
 _NOT_POOLED = Choice(("--mode", "none"), "its rows are samples that are pooled already")
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fusecli.backends.compiled.attention_loops import Shape, scratch_floats, write_attention
-from fusecli.backends.compiled.kernels import Kernel, aligned_floats, compiled, host
+from fusecli.backends.compiled.kernels import Kernel, aligned_floats, checked_starts, compiled, host
 from fusecli.backends.compiled.target import Target
 
 
@@ -41,8 +41,8 @@ def attend(
     """
     width = _checked_width(queries, keys_values, heads, shared)
     query_starts, key_starts = (
-        _checked_starts(query_counts, len(queries)),
-        _checked_starts(key_counts, len(keys_values)),
+        checked_starts(query_counts, len(queries)),
+        checked_starts(key_counts, len(keys_values)),
     )
     if len(query_counts) != len(key_counts):
         raise ValueError(f"there are {len(query_counts)} rows of queries but {len(key_counts)} of keys")
@@ -70,11 +70,3 @@ def _checked_width(queries: np.ndarray, keys_values: np.ndarray, heads: int, sha
     if not width or (queries.shape[1:], keys_values.shape[1:]) != expected:
         raise ValueError(f"queries {queries.shape} and keys and values {keys_values.shape} don't fit {heads} heads")
     return width
-
-
-def _checked_starts(counts: np.ndarray, tokens: int) -> np.ndarray:
-    starts = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=starts[1:])
-    if starts[-1] != tokens or (counts < 0).any() or (counts > tokens).any():
-        raise ValueError(f"the counts {counts} don't divide {tokens} tokens into rows")
-    return starts

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from fusecli.backends.compiled.attention_tile import Tile, strip_offsets
 from fusecli.backends.compiled.ir import Function, Value
 from fusecli.backends.compiled.target import Blocking, Target
-from fusecli.backends.compiled.vectors import pieces, subnormals_flushed
+from fusecli.backends.compiled.vectors import pieces, row_extent, subnormals_flushed
 
 _TOKENS_AHEAD = 8
 
@@ -33,8 +33,8 @@ def write_attention(shape: Shape, target: Target) -> Function:
     queries, keys_values, mixed, shifts, totals, scratch, query_starts, key_starts, rows = code.arguments
 
     with subnormals_flushed(code, target.triple), code.loop(rows) as row:
-        first_query, query_count = _extent(query_starts, row)
-        first_key, key_count = _extent(key_starts, row)
+        first_query, query_count = row_extent(query_starts, row)
+        first_key, key_count = row_extent(key_starts, row)
         with code.when(query_count.min(key_count) > 0), code.loop(heads) as head:
             if shape.shared:
                 keys = values = keys_values + first_key * width
@@ -55,11 +55,6 @@ def write_attention(shape: Shape, target: Target) -> Function:
                     tile.mix(values + key * width, count)
                 tile.finish(mixed + at * width, shifts + at, totals + at)
     return code
-
-
-def _extent(starts: Value, row: Value) -> tuple[Value, Value]:
-    start = (starts + row).load()
-    return start, (starts + row + 1).load() - start
 
 
 def _gather(source: Value, key_count: Value, keys: Value, values: Value, shape: Shape) -> None:

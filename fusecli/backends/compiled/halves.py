@@ -3,8 +3,8 @@
 import numpy as np
 
 from fusecli.backends.compiled.ir import Function, Value
-from fusecli.backends.compiled.kernels import Kernel, aligned_floats, compiled, host
-from fusecli.backends.compiled.vectors import pieces
+from fusecli.backends.compiled.kernels import Kernel, aligned_floats, checked_starts, compiled, host
+from fusecli.backends.compiled.vectors import pieces, row_extent
 from fusecli.base.dtypes import BF16, F16
 from fusecli.base.minifloats import decode
 
@@ -44,32 +44,29 @@ def _widened(halves: Value) -> Value:
 
 def sum_steps(halves: np.ndarray, counts: np.ndarray) -> np.ndarray | None:
     """(..., width) of stored float16 or bfloat16 -> (rows, width), for rows of so many steps. None if it can't."""
-    target, width = host(), halves.shape[-1]
-    if not target or not target.widens_halves or width < _SUMMED_UNITS or not halves.flags.c_contiguous:
+    width = halves.shape[-1]
+    if width < _SUMMED_UNITS or not halves.flags.c_contiguous or not (target := host()) or not target.widens_halves:
         return None
-    if counts.sum() * width != halves.size or counts.min() < 0:
-        raise ValueError(f"the counts {counts} don't divide {halves.shape} into rows")
     totals = np.zeros((len(counts), width))
     kernel = compiled(write_sum, "i16" if halves.dtype == BF16.storage else "half")
-    kernel.run(halves, totals, np.ascontiguousarray(counts, np.int64), len(counts), width)
+    kernel.run(halves, totals, checked_starts(counts, halves.size // width), len(counts), width)
     return totals.astype(np.float32)
 
 
 def write_sum(element: str) -> Function:
-    code = Function("sum_steps", halves=f"{element}*", totals="double*", counts="i64*", rows="i64", width="i64")
-    halves, totals, counts, rows, width = code.arguments
+    code = Function("sum_steps", halves=f"{element}*", totals="double*", starts="i64*", rows="i64", width="i64")
+    halves, totals, starts, rows, width = code.arguments
     units = Value(code, f"<{_SUMMED_UNITS} x i32>", f"<{', '.join(f'i32 {i}' for i in range(_SUMMED_UNITS))}>")
-    zeros, steps_before = code.constant(0, lanes=_SUMMED_UNITS), [code.index(0)]
-    with code.loop(rows, carry=steps_before) as row:
-        count = (counts + row).load()
+    zeros = code.constant(0, lanes=_SUMMED_UNITS)
+    with code.loop(rows) as row:
+        start, count = row_extent(starts, row)
         with code.when(count > 0), code.loop(count, _SPAN_STEPS) as first, code.loop(width, _SUMMED_UNITS) as wanted:
             # The last piece steps back rather than pass the row's end, and must not count units twice.
             unit, sums = wanted.min(width - _SUMMED_UNITS), [zeros]
-            span = halves + ((steps_before[0] + first) * width + unit)
+            span = halves + ((start + first) * width + unit)
             with code.loop((count - first).min(_SPAN_STEPS), carry=sums) as step:
                 sums[0] += _widened((span + step * width).load(_SUMMED_UNITS))
             is_counted = units < (wanted - unit).cast("trunc", "i32").broadcast(_SUMMED_UNITS)
             total = totals + (row * width + unit)
             total.store(total.load(_SUMMED_UNITS) + is_counted.select(zeros, sums[0]).cast("fpext", "double"))
-        steps_before[0] += count
     return code

@@ -53,3 +53,11 @@ def aligned_floats(count: int) -> np.ndarray:
     memory = np.empty(count + CACHE_LINE_FLOATS, np.float32)
     skipped = -memory.ctypes.data // memory.itemsize % CACHE_LINE_FLOATS
     return memory[skipped : skipped + count]
+
+
+def checked_starts(counts: np.ndarray, tokens: int) -> np.ndarray:
+    starts = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=starts[1:])
+    if starts[-1] != tokens or (counts < 0).any() or (counts > tokens).any():
+        raise ValueError(f"the counts {counts} don't divide {tokens} tokens into rows")
+    return starts

@@ -68,6 +68,11 @@ def rows_from(array: Value, stride: Value | int, first: Value, rows: int, length
     return [array + (first + row).min(last) * stride for row in range(rows)]
 
 
+def row_extent(starts: Value, row: Value) -> tuple[Value, Value]:
+    start = (starts + row).load()
+    return start, (starts + row + 1).load() - start
+
+
 def transpose(lines: Sequence[Value]) -> Sequence[Value]:
     """A square of side 4 or 1."""
     if len(lines) == 1:

@@ -46,8 +46,10 @@ class Map(NamedTuple):
 
 def triangular_layer(weight: np.ndarray, bias: np.ndarray, make: LayerMaker) -> Layer:
     """For an upper triangular matrix: each strip of outputs depends only on the inputs from its start on."""
-    outputs, strips = len(weight), triangle_strips(len(weight))
-    starts = [outputs * i // strips // 16 * 16 for i in range(strips)]  # whole SIMD vectors
+    outputs = len(weight)
     if make.compiled:  # a strip then costs no call of its own
         starts = [0, *range(_FINE_STRIP, outputs - _FINE_STRIP + 1, _FINE_STRIP)]
+    else:
+        strips = triangle_strips(outputs)
+        starts = [outputs * i // strips // 16 * 16 for i in range(strips)]  # whole SIMD vectors
     return make.banded((Band(weight[start:stop, start:], start) for start, stop in pairwise([*starts, outputs])), bias)
