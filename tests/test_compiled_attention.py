@@ -13,15 +13,17 @@ from reference import fenced
 
 from fusecli.backends.compiled import attention, jit, target
 from fusecli.backends.compiled.attention import prepare
+from fusecli.backends.compiled.attention_direct import MOST_PAIRS
 from fusecli.backends.compiled.attention_loops import Shape, scratch_floats, write_attention
 
 EPSILON = float(np.finfo(np.float32).eps)
 BLOCKINGS = ["SSE", "AVX2_ZEN", "AVX2", "AVX512", "NEON"]
 # On both sides of the ends of strips, register blocks and tiles.
-QUERY_COUNTS = [1, 0, 49, 3, 8, 9, 16, 17, 24, 33, 48, 0, 97, 5]
-KEY_COUNTS = [1, 7, 40, 0, 2, 3, 95, 96, 97, 127, 128, 0, 129, 300]
+QUERY_COUNTS = [1, 0, 49, 3, 8, 9, 16, 17, 24, 33, 48, 0, 97, 5, 1, 1, 4, 5, 33]
+KEY_COUNTS = [1, 7, 40, 0, 2, 3, 95, 96, 97, 127, 128, 0, 129, 300, 8, 9, 8, 8, 1]
 
 both_layouts = pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
+both_ways = pytest.mark.parametrize("queries", [1, MOST_PAIRS], ids=["direct", "tiled"])
 
 
 def attend(*call, blocking=None):
@@ -50,10 +52,10 @@ def random_call(query_counts, key_counts, heads=3, width=32, shared=False):
     return Call(queries, keys_values, np.array(query_counts, np.int64), np.array(key_counts, np.int64), heads, shared)
 
 
-def call_with_scores(scores, values):
-    """One query, whose scores are exactly these."""
+def call_with_scores(scores, values, queries=1):
+    """Equal queries, whose scores are exactly these."""
     keys_values = np.stack([scores, values], axis=1).astype(np.float32)
-    return Call(np.ones((1, 1), np.float32), keys_values, np.array([1]), np.array([len(scores)]), 1, False)
+    return Call(np.ones((queries, 1), np.float32), keys_values, np.array([queries]), np.array([len(scores)]), 1, False)
 
 
 def definition(call, dtype):
@@ -105,15 +107,17 @@ def test_widths_and_heads(heads, width, shared):
 
 @both_layouts
 @pytest.mark.parametrize("steepness", [0, 1e-3, 30, 2e3])
-def test_flat_and_steep_scores(steepness, shared):
-    call = random_call([40, 17], [500, 33], shared=shared)
+@pytest.mark.parametrize("counts", [([40, 17], [500, 33]), ([2] * 200, [4] * 200)], ids=["long", "short"])
+def test_flat_and_steep_scores(counts, steepness, shared):
+    call = random_call(*counts, shared=shared)
     assert_as_accurate_as_float32(call._replace(queries=call.queries * steepness))
 
 
 @pytest.mark.parametrize("steepness", [1, 10])
 @pytest.mark.parametrize("size", [1e-30, 1e30])
-def test_tiny_and_huge_values(size, steepness):
-    call = random_call([40], [1000])
+@pytest.mark.parametrize("counts", [([40], [1000]), ([2] * 50, [4] * 50)], ids=["long", "short"])
+def test_tiny_and_huge_values(counts, size, steepness):
+    call = random_call(*counts)
     call.queries[:] *= steepness
     call.keys_values[:, 96:] *= size
     assert_as_accurate_as_float32(call)
@@ -133,40 +137,46 @@ def test_100_000_keys_on_a_ramp(first, last, size):
         np.testing.assert_allclose(result, exact, rtol=1e-6)
 
 
-def test_a_huge_value_counts_by_its_tiny_weight():
+@both_ways
+def test_a_huge_value_counts_by_its_tiny_weight(queries):
     for score, expected in [(-120, 1e30 * 2.0**-120), (-300, 1e-30)]:
-        mixed, _ = attend(*call_with_scores([0, score], [1e-30, 1e30]))
+        mixed, _ = attend(*call_with_scores([0, score], [1e-30, 1e30], queries))
         np.testing.assert_allclose(mixed, expected, rtol=1e-6)
 
 
-def test_finite_scores_of_any_size_pick_the_highest():
+@both_ways
+def test_finite_scores_of_any_size_pick_the_highest(queries):
     sizes = np.outer(2.0 ** np.arange(8, 125), [1 - EPSILON, 1, 1 + EPSILON, 1.5]).astype(np.float32).ravel()
     for size in sizes:
         for scores in ([-size, 0, -size], [-size, size, 0], [-2 * size, -size, -2 * size]):
-            mixed, log_total = attend(*call_with_scores(scores, [5, 1, 7]))
-            np.testing.assert_allclose([mixed.item(), log_total.item()], [1, scores[1]], rtol=2 * EPSILON)
+            mixed, log_total = attend(*call_with_scores(scores, [5, 1, 7], queries))
+            np.testing.assert_allclose([mixed[0, 0], log_total[0, 0]], [1, scores[1]], rtol=2 * EPSILON)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-@pytest.mark.parametrize("key", [0, 150, 298])
+@pytest.mark.parametrize(
+    ("queries", "keys", "key"), [(19, 299, 0), (19, 299, 150), (19, 299, 298), (2, 3, 0), (2, 3, 2)]
+)
 @pytest.mark.parametrize("place", ["query", "key", "value"])
-def test_a_bad_number_spoils_its_row_and_no_other(place, key, bad):
-    call = random_call([5, 19, 5], [9, 299, 9])
+def test_a_bad_number_spoils_its_row_and_no_other(place, queries, keys, key, bad):
+    call = random_call([5, queries, 5], [9, keys, 9])
+    spoiled, others = slice(5, -5), np.r_[:5, -5:0]
     call.queries[:] = abs(call.queries)
     clean = attend(*call)
     if place == "query":
-        call.queries[5:24, 1] = bad
+        call.queries[spoiled, 1] = bad
     else:
         call.keys_values[9 + key, 1 if place == "key" else 97] = bad
     results = attend(*call)
-    assert not np.isfinite(results[0][5:24, 1]).any()
-    assert place == "value" or np.isnan(results[1][5:24, 0]).all()
-    assert_identical([x[np.r_[:5, 24:29]] for x in results], [x[np.r_[:5, 24:29]] for x in clean])
+    assert not np.isfinite(results[0][spoiled, 1]).any()
+    assert place == "value" or np.isnan(results[1][spoiled, 0]).all()
+    assert_identical([x[others] for x in results], [x[others] for x in clean])
 
 
 @pytest.mark.parametrize("key", [1e30, -1e30])
-def test_an_overflowing_score_gives_nan(key):
-    call = call_with_scores([0, key, 0], [1, 2, 3])
+@both_ways
+def test_an_overflowing_score_gives_nan(key, queries):
+    call = call_with_scores([0, key, 0], [1, 2, 3], queries)
     assert np.isnan(attend(*call._replace(queries=call.queries * 1e30))).all()
 
 
@@ -227,7 +237,7 @@ def test_arguments_that_disagree_are_refused(change):
 def test_stays_inside_its_arrays_and_needs_no_clean_scratch(name, width, shared, side):
     blocking, shape = getattr(target, name), Shape(1 if shared else 3, width, shared)
     kernel = prepare(3, width, shared, jit.host()._replace(blocking=blocking))
-    for queries, keys in [(1, 1), (15, 127), (47, 130), (49, 5)]:
+    for queries, keys in [(1, 1), (1, 8), (15, 127), (47, 130), (49, 5)]:
         call = random_call([queries], [keys], 3, width, shared)
         shapes = [call.queries.shape, (queries, 3), (queries, 3), scratch_floats(shape, blocking, keys)]
         written = [np.full(shape, np.nan, np.float32) for shape in shapes]

@@ -5,11 +5,13 @@ import pytest
 import reference
 from reference import assert_close, fenced, output_of, random_mask, random_tensors, random_weights, weights_flags
 
-from fusecli.backends.base import Band
+from fusecli.backends.base import Band, Norm
 from fusecli.backends.compiled import kernels, linear
 from fusecli.backends.compiled.target import Panel
-from fusecli.backends.numpy_backend import NumpyOps
+from fusecli.backends.numpy_backend import NumpyBackend, NumpyOps
+from fusecli.base.dtypes import F32
 from fusecli.fusion import compiling, plan
+from fusecli.fusion.layers import LayerMaker
 from fusecli.fusion.shortcuts.strategy import Strategy
 
 PANELS = [Panel(16, 6), Panel(32, 8)]
@@ -31,23 +33,51 @@ def random_layer(shapes, tokens):
     return bands, bias, values, exact
 
 
+def normalised(values, hidden):
+    return values / np.sqrt((values**2).sum(1, keepdims=True) / hidden + 1e-5)
+
+
+@pytest.mark.parametrize("hidden", [0, 200], ids=["plain", "norm"])
 @pytest.mark.parametrize("side", ["start", "end"])
 @pytest.mark.parametrize("panel", PANELS, ids=str)
 @pytest.mark.parametrize("shapes", BANDS.values(), ids=BANDS)
-def test_the_kernel_is_accurate_and_stays_inside_its_arrays(shapes, panel, side):
+def test_the_kernel_is_accurate_and_stays_inside_its_arrays(shapes, panel, side, hidden):
     for tokens in (1, 5, 8, 97, 200):
         bands, bias, values, exact = random_layer(shapes, tokens)
         weights, table = linear.pack(bands, panel)
-        arrays = [fenced(array, side) for array in (values, weights, bias, np.full(exact.shape, np.nan, "f4"), table)]
-        kernels.compiled(linear.write_linear, panel).run(*arrays, len(table), *values.shape, len(bias))
-        assert np.linalg.norm(arrays[3] - exact) < 4e-7 * np.linalg.norm(exact)
+        by_output = np.stack([bias, bias + 1, bias[::-1]])
+        if hidden:
+            exact = normalised(exact, hidden) * by_output[1] + by_output[2]
+        layer = [fenced(array, side) for array in (weights, by_output, table)]
+        kernel = kernels.compiled(linear.write_linear, panel).given(*layer, len(table), len(bias), hidden)
+        result = fenced(np.full(exact.shape, np.nan, "f4"), side)
+        kernel.run(fenced(values, side), result, *values.shape)
+        assert np.linalg.norm(result - exact) < 4e-7 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("size", [0, 1e-30, 1e-3, 1e15])
+def test_the_norm_at_any_scale(size):
+    bands, _, values, _ = random_layer(BANDS["odd"], 10)
+    layer = LayerMaker(NumpyBackend(), F32, compiled=True).banded(bands, None, Norm(50))
+    expected = normalised((values * size).astype("f8") @ bands[0].weight.T, 50)
+    assert np.linalg.norm(layer(values * size) - expected) <= 4e-7 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
+def test_a_variance_that_is_not_finite_spoils_its_token_and_no_other(bad):
+    bands, bias, values, _ = random_layer(BANDS["odd"], 10)
+    values[4, 7] = bad
+    with np.errstate(all="ignore"):
+        result = LayerMaker(NumpyBackend(), F32, compiled=True).banded(bands, bias, Norm(33))(values)
+    assert np.isnan(result[4]).all()
+    assert np.isfinite(np.delete(result, 4, 0)).all()
 
 
 @pytest.mark.parametrize("change", [np.asfortranarray, lambda x: x[::2], lambda x: x[:0], lambda x: x.astype("f8")])
 @pytest.mark.parametrize("shapes", [BANDS["odd"], [(3, 9, 0)]], ids=["wide", "narrow"])
 def test_what_the_kernel_cannot_take_goes_to_blas(shapes, change):
     bands, bias, values, exact = random_layer(shapes, 10)
-    layer = linear.CompiledLinear(bands, bias, lambda values: NumpyOps().banded(values, bands, bias))
+    layer = linear.CompiledLinear(bands, bias, None, lambda values: NumpyOps().banded(values, bands, bias))
     np.testing.assert_allclose(layer(change(values)), change(exact), atol=2e-5)
 
 
@@ -58,7 +88,7 @@ def layers_compiled(monkeypatch):
         pytest.skip("this processor leaves linear layers to BLAS")
     calls, run = [], kernels.Kernel.run
     monkeypatch.setattr(compiling, "LINEAR_PAYS_AT_FLOPS", 0)
-    monkeypatch.setattr(kernels.Kernel, "run", lambda *call: calls.append(call[-3]) or run(*call))
+    monkeypatch.setattr(kernels.Kernel, "run", lambda *call: calls.append(call[-2]) or run(*call))
     return calls
 
 

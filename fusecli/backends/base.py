@@ -10,6 +10,7 @@ from fusecli.base.dtypes import DType
 
 Array = Any  # the backend's own array. Indexing, arithmetic, @, reshape, swapaxes and sum are the same on all.
 ACTIVATIONS = ("gelu", "relu", "silu", "tanh")
+NORM_EPSILON = 1e-5  # of every LayerNorm
 
 
 class Tokens(NamedTuple):
@@ -45,6 +46,13 @@ class Band(NamedTuple):
     @property
     def inputs(self) -> slice:
         return slice(self.first_input, self.first_input + self.weight.shape[1])
+
+
+class Norm(NamedTuple):
+    """A LayerNorm of values whose mean is zero: values / √(Σ values² / hidden + NORM_EPSILON) * gain + shift."""
+
+    hidden: int
+    gain_and_shift: tuple[np.ndarray, np.ndarray] | None = None
 
 
 class Ops(Protocol):

@@ -10,7 +10,6 @@ from fusecli.fusion.shortcuts.strategy import Sizes, Strategy, head_width
 
 ATTENTION_PAYS_AT_FLOPS = 4e9
 LINEAR_PAYS_AT_FLOPS = 2e10
-_FEWEST_PAIRS = 32  # of a head's queries and keys in a row; fewer leave the vector lanes empty
 
 
 class Kernels(NamedTuple):
@@ -28,10 +27,12 @@ def start_compiling(
     if strategy and not strategy.one_key:
         width, pairs = head_width(strategy, sizes), sizes.tokens[0] * sum(sizes.tokens[1:])
         attention_flops = 4 * sizes.heads * width * pairs * sizes.rows
-        if attention_flops * jobs >= ATTENTION_PAYS_AT_FLOPS and pairs >= _FEWEST_PAIRS:
-            attention = (sizes.tokens[0], sizes.heads, width, strategy.absorb)
+        attention = (sizes.tokens[0], sizes.heads, width, strategy.absorb)
     # Most of the cost is loading the compiler, which the second kernel gets for nothing.
-    linear = (flops - attention_flops) * jobs >= LINEAR_PAYS_AT_FLOPS / (3 if attention else 1)
+    attention_pays = attention_flops * jobs >= ATTENTION_PAYS_AT_FLOPS
+    linear = (flops - attention_flops) * jobs >= LINEAR_PAYS_AT_FLOPS / (3 if attention_pays else 1)
+    if not (linear or attention_pays):
+        attention = None
     if linear or attention:
         _compile_in_background(linear, attention)
     return Kernels(linear, bool(attention))

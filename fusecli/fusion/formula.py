@@ -18,7 +18,6 @@ from fusecli.backends.base import Array, Ops, Tokens
 
 Layer = Callable[[Array], Array]
 Attend = Callable[[Tokens], Array]
-NORM_EPSILON = 1e-5  # of every LayerNorm
 
 
 class AttentionLayers(NamedTuple):

@@ -47,7 +47,7 @@ def attend(
     if len(query_counts) != len(key_counts):
         raise ValueError(f"there are {len(query_counts)} rows of queries but {len(key_counts)} of keys")
 
-    mixed = np.empty(queries.shape, np.float32)
+    mixed = aligned_floats(queries.size).reshape(queries.shape)
     shifts, totals = np.empty((2, len(queries), heads), np.float32)
     if len(queries) and len(keys_values):
         scratch = aligned_floats(scratch_floats(_shape(heads, width, shared), target.blocking, int(key_counts.max())))

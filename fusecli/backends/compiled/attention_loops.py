@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from fusecli.backends.compiled import attention_direct as direct
 from fusecli.backends.compiled.attention_tile import Tile, strip_offsets
 from fusecli.backends.compiled.ir import Function, Value
+from fusecli.backends.compiled.lookahead import Lookahead
 from fusecli.backends.compiled.target import Blocking, Target
 from fusecli.backends.compiled.vectors import pieces, row_extent, subnormals_flushed
 
@@ -17,6 +19,23 @@ class Shape(NamedTuple):
     width: int
     shared: bool
 
+    @property
+    def key_stride(self) -> int:
+        return self.width if self.shared else 2 * self.heads * self.width
+
+
+class _Row(NamedTuple):
+    """Where a row's first query, key, value and results lie."""
+
+    queries: Value
+    keys: Value
+    values: Value
+    mixed: Value
+    shifts: Value
+    totals: Value
+    query_count: Value
+    key_count: Value
+
 
 def scratch_floats(shape: Shape, blocking: Blocking, most_keys: int) -> int:
     """A tile of queries, and after it one head's keys and values."""
@@ -26,43 +45,73 @@ def scratch_floats(shape: Shape, blocking: Blocking, most_keys: int) -> int:
 
 def write_attention(shape: Shape, target: Target) -> Function:
     """The `starts` have an entry for each row and one for the end. A row with no keys is left unwritten."""
-    heads, width, blocking = shape.heads, shape.width, target.blocking
-    tile_queries, tile_keys = blocking.strips * blocking.lanes, blocking.tile_keys
+    heads, width, shared = shape
     arrays = dict.fromkeys(["queries", "keys_values", "mixed", "shifts", "totals", "scratch"], "float*")
     code = Function("attend", **arrays, query_starts="i64*", key_starts="i64*", rows="i64")
     queries, keys_values, mixed, shifts, totals, scratch, query_starts, key_starts, rows = code.arguments
 
-    with subnormals_flushed(code, target.triple), code.loop(rows) as row:
-        first_query, query_count = row_extent(query_starts, row)
-        first_key, key_count = row_extent(key_starts, row)
-        with code.when(query_count.min(key_count) > 0), code.loop(heads) as head:
-            if shape.shared:
-                keys = values = keys_values + first_key * width
-            else:
-                keys = scratch + scratch_floats(shape, blocking, most_keys=0)
-                values = keys + key_count * width
-                _gather(keys_values + (first_key * (2 * heads) + head) * width, key_count, keys, values, shape)
-
-            # Flash attention: each tile of queries passes once over the tiles of keys, with an online softmax.
-            with code.loop(query_count, tile_queries) as query:
-                tile = Tile(scratch, (query_count - query).min(tile_queries), heads, width, blocking)
-                at = (first_query + query) * heads + head
-                tile.start(queries + at * width)
-                with code.loop(key_count, tile_keys) as key:
-                    count = (key_count - key).min(tile_keys)
-                    tile.score(keys + key * width, count)
-                    tile.weigh(count, upcoming=values + key * width)
-                    tile.mix(values + key * width, count)
-                tile.finish(mixed + at * width, shifts + at, totals + at)
+    with subnormals_flushed(code, target.triple), code.loop(rows) as number:
+        first_query, query_count = row_extent(query_starts, number)
+        first_key, key_count = row_extent(key_starts, number)
+        at, keys = first_query * heads, keys_values + first_key * shape.key_stride
+        values = keys if shared else keys + heads * width
+        row = _Row(
+            queries + at * width, keys, values, mixed + at * width, shifts + at, totals + at, query_count, key_count
+        )
+        with code.when(query_count.min(key_count) > 0):
+            excess = (key_count - direct.MOST_KEYS).max(query_count * key_count - direct.MOST_PAIRS)
+            with code.when(excess < 1):
+                _by_queries(row, scratch, shape, target.blocking)
+            with code.when(excess > 0):
+                _by_tiles(row, scratch, shape, target.blocking)
     return code
 
 
-def _gather(source: Value, key_count: Value, keys: Value, values: Value, shape: Shape) -> None:
-    """Copy one head's keys and values together: a whole token apart, they would crowd into a few sets of the cache."""
-    heads, width, _ = shape
-    size = max(floats for floats in (1, 4, 16, 32) if floats <= width)
-    with source.code.loop(key_count) as key, pieces(source.code, width, size) as unit:
-        token, at = source + (key * (2 * heads * width) + unit), key * width + unit
-        for target, piece in ((keys, token), (values, token + heads * width)):
-            (piece + _TOKENS_AHEAD * 2 * heads * width).prefetch(size)
-            (target + at).store(piece.load(size))
+def _by_queries(row: _Row, scratch: Value, shape: Shape, blocking: Blocking) -> None:
+    code, (heads, width, _) = scratch.code, shape
+    with code.loop(row.query_count) as query, code.loop(heads) as head:
+        own = direct.Head(row.keys + head * width, row.values + head * width, row.key_count, shape.key_stride, width)
+        at = query * heads + head
+        shift, total = direct.attend(row.queries + at * width, own, row.mixed + at * width, scratch, blocking.lanes)
+        (row.shifts + at).store(shift)
+        (row.totals + at).store(total)
+
+
+def _by_tiles(row: _Row, scratch: Value, shape: Shape, blocking: Blocking) -> None:
+    """Flash attention: each tile of queries passes once over the tiles of keys, with an online softmax."""
+    code, (heads, width, shared) = scratch.code, shape
+    tile_queries, tile_keys = blocking.strips * blocking.lanes, blocking.tile_keys
+    lookaheads = [
+        Lookahead([row.keys] if shared else [row.keys, row.values], row.key_count, shape.key_stride, width),
+        Lookahead([row.queries, row.mixed], row.query_count, heads * width, width),
+    ]
+    with code.loop(heads) as head:
+        for lookahead in lookaheads:
+            lookahead.aim_after(head, heads)
+        keys, values = row.keys + head * width, row.values + head * width
+        if not shared:
+            into = scratch + scratch_floats(shape, blocking, most_keys=0)
+            keys, values = _gathered(keys, values, row.key_count, into, shape)
+
+        with code.loop(row.query_count, tile_queries) as query:
+            tile = Tile(scratch, (row.query_count - query).min(tile_queries), heads, width, blocking, lookaheads)
+            at = query * heads + head
+            tile.start(row.queries + at * width)
+            with code.loop(row.key_count, tile_keys) as key:
+                count = (row.key_count - key).min(tile_keys)
+                tile.score(keys + key * width, count)
+                tile.weigh(count)
+                tile.mix(values + key * width, count)
+            tile.finish(row.mixed + at * width, row.shifts + at, row.totals + at)
+
+
+def _gathered(keys: Value, values: Value, count: Value, into: Value, shape: Shape) -> tuple[Value, Value]:
+    """Copies of one head's keys and values: a whole token apart, they would crowd into a few sets of the cache."""
+    code, width, stride = into.code, shape.width, shape.key_stride
+    size, copies = max(floats for floats in (1, 4, 16, 32) if floats <= width), (into, into + count * width)
+    with code.loop(count) as key, pieces(code, width, size) as unit:
+        for source, copy in zip((keys, values), copies, strict=True):
+            piece = source + (key * stride + unit)
+            (piece + _TOKENS_AHEAD * stride).prefetch(size)
+            (copy + (key * width + unit)).store(piece.load(size))
+    return copies

@@ -4,20 +4,22 @@ Queries lie along the vector lanes, a strip of them to a vector. So a key or a v
 never reduces across lanes, and no query affects another.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from fusecli.backends.compiled.ir import Value
+from fusecli.backends.compiled.lookahead import Lookahead
 from fusecli.backends.compiled.target import Blocking
-from fusecli.backends.compiled.vectors import exp2, multiply, pieces, rows_from, transpose
+from fusecli.backends.compiled.vectors import LOWEST, exp2, multiply, pieces, rows_from, transpose
 
-_LOWEST = -3.4028234e38
 # Weights are 2^8 too large, so that what they make of values near 1e-30 is not flushed to zero while it still counts.
 # A million values of 1e30 still have a finite sum.
 _GAIN_BITS = 8
 # Taken from a shift of any size, this leaves a score that weighs nothing.
 _FAR = 1e33
+# A block of so many sums takes about as long as the memory needs for one token of the next head.
+_SUMS_PER_TOKEN_FETCHED = 80
 
 
 class Strip(NamedTuple):
@@ -42,8 +44,10 @@ def strip_offsets(width: int, blocking: Blocking) -> list[int]:
 class Tile:
     """Writes the code for `count` queries. Lanes and rows past the end of an array repeat its last one."""
 
-    def __init__(self, scratch: Value, count: Value, heads: int, width: int, blocking: Blocking) -> None:
-        self._code, self._scratch, self._count = scratch.code, scratch, count
+    def __init__(
+        self, scratch: Value, count: Value, heads: int, width: int, blocking: Blocking, lookaheads: Sequence[Lookahead]
+    ) -> None:
+        self._code, self._scratch, self._count, self._lookaheads = scratch.code, scratch, count, lookaheads
         self._heads, self._width, self._blocking, self._lanes = heads, width, blocking, blocking.lanes
         self._side = 4 if width >= 4 else 1
 
@@ -60,8 +64,8 @@ class Tile:
                         (corner + i * lanes).store(line)
             with code.loop(self._width * lanes, lanes) as at:
                 (strip.mixed + at).store(code.constant(0, lanes=lanes))
-            strip.peak.store(code.constant(_LOWEST, lanes=lanes))
-            strip.shift.store(code.constant(_LOWEST, lanes=lanes))
+            strip.peak.store(code.constant(LOWEST, lanes=lanes))
+            strip.shift.store(code.constant(LOWEST, lanes=lanes))
             strip.total.store(code.constant(0, "double", lanes))
 
     def score(self, keys: Value, key_count: Value) -> None:
@@ -69,6 +73,7 @@ class Tile:
         lanes = self._lanes
         for strips, rows in self._register_blocks():
             with self._code.loop(key_count, rows) as key:
+                self._fetch_ahead(len(strips) * rows)
                 block = rows_from(keys, self._width, key, rows, key_count)
                 sums = iter(multiply(block, 1, [strip.queries for strip in strips], lanes, self._width))
                 for strip in strips:
@@ -79,29 +84,24 @@ class Tile:
                         peak = score.max(peak)
                     strip.peak.store(peak)
 
-    def weigh(self, key_count: Value, upcoming: Value) -> None:
-        """weights = 2^(scores - shift), and total = total * rescale + Σ weights.
-
-        This step leaves the memory idle, so it also prefetches from `upcoming`.
-        """
+    def weigh(self, key_count: Value) -> None:
+        """weights = 2^(scores - shift), and total = total * rescale + Σ weights."""
         code, lanes = self._code, self._lanes
         with code.loop(self._count, lanes) as first:
             strip = self._strip(first)
             # A whole shift makes `rescale` a power of two, so rescaling never rounds, however often the peak rises.
             shift = strip.peak.load(lanes).math("ceil")
-            rescale = exp2((strip.shift.load(lanes) - shift).max(_LOWEST))
+            rescale = exp2((strip.shift.load(lanes) - shift).max(LOWEST))
             strip.shift.store(shift)
             strip.rescale.store(rescale)
             # Two keys at once overlap exp2's long chains. An odd one out is paired with a key of no weight.
             end = key_count * lanes
             (strip.scores + end).store(shift - _FAR)
-            ahead = upcoming + first * (2 * self._blocking.tile_keys)
             shifts, sums = shift.repeat(2), [code.constant(0, lanes=2 * lanes)]
             with code.loop(end, 2 * lanes, carry=sums) as at:
                 weights = exp2((strip.scores + at).load(2 * lanes) - shifts, _GAIN_BITS)
                 (strip.scores + at).store(weights)
                 sums[0] += weights
-                (ahead + at * 2).prefetch(4 * lanes)
             even, odd = (sums[0].shuffle(sums[0], range(start, start + lanes)) for start in (0, lanes))
             earlier = strip.total.load(lanes) * rescale.cast("fpext", "double")
             strip.total.store(earlier + (even + odd).cast("fpext", "double"))
@@ -111,6 +111,7 @@ class Tile:
         lanes = self._lanes
         for strips, rows in self._register_blocks():
             with self._code.loop(self._width, rows) as unit:
+                self._fetch_ahead(len(strips) * rows)
                 block = rows_from(values, 1, unit, rows, self._width)
                 sums = iter(multiply(block, self._width, [strip.scores for strip in strips], lanes, key_count))
                 for strip in strips:
@@ -147,6 +148,10 @@ class Tile:
         if blocking.strips > 1:
             with code.when(self._count < last_strip + 1), code.loop(self._count, lanes) as first:
                 yield [self._strip(first)], blocking.tail_rows
+
+    def _fetch_ahead(self, vectors: int) -> None:
+        for lookahead in self._lookaheads:
+            lookahead.advance(max(1, vectors * self._lanes // _SUMS_PER_TOKEN_FETCHED))
 
     def _strip(self, first_query: Value | int) -> Strip:
         *offsets, size = strip_offsets(self._width, self._blocking)

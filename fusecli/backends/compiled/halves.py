@@ -4,7 +4,7 @@ import numpy as np
 
 from fusecli.backends.compiled.ir import Function, Value
 from fusecli.backends.compiled.kernels import Kernel, aligned_floats, checked_starts, compiled, host
-from fusecli.backends.compiled.vectors import pieces, row_extent
+from fusecli.backends.compiled.vectors import disjoint_pieces, pieces, row_extent
 from fusecli.base.dtypes import BF16, F16
 from fusecli.base.minifloats import decode
 
@@ -56,17 +56,17 @@ def sum_steps(halves: np.ndarray, counts: np.ndarray) -> np.ndarray | None:
 def write_sum(element: str) -> Function:
     code = Function("sum_steps", halves=f"{element}*", totals="double*", starts="i64*", rows="i64", width="i64")
     halves, totals, starts, rows, width = code.arguments
-    units = Value(code, f"<{_SUMMED_UNITS} x i32>", f"<{', '.join(f'i32 {i}' for i in range(_SUMMED_UNITS))}>")
     zeros = code.constant(0, lanes=_SUMMED_UNITS)
     with code.loop(rows) as row:
         start, count = row_extent(starts, row)
-        with code.when(count > 0), code.loop(count, _SPAN_STEPS) as first, code.loop(width, _SUMMED_UNITS) as wanted:
-            # The last piece steps back rather than pass the row's end, and must not count units twice.
-            unit, sums = wanted.min(width - _SUMMED_UNITS), [zeros]
-            span = halves + ((start + first) * width + unit)
+        with (
+            code.when(count > 0),
+            code.loop(count, _SPAN_STEPS) as first,
+            disjoint_pieces(code, width, _SUMMED_UNITS) as (unit, unless_seen),
+        ):
+            span, sums = halves + ((start + first) * width + unit), [zeros]
             with code.loop((count - first).min(_SPAN_STEPS), carry=sums) as step:
                 sums[0] += _widened((span + step * width).load(_SUMMED_UNITS))
-            is_counted = units < (wanted - unit).cast("trunc", "i32").broadcast(_SUMMED_UNITS)
             total = totals + (row * width + unit)
-            total.store(total.load(_SUMMED_UNITS) + is_counted.select(zeros, sums[0]).cast("fpext", "double"))
+            total.store(total.load(_SUMMED_UNITS) + unless_seen(sums[0], zeros).cast("fpext", "double"))
     return code

@@ -69,7 +69,8 @@ class Value:
 
     def math(self, name: str, *others: Value | float) -> Value:
         """One of LLVM's float32 intrinsics, with this value as its first argument."""
-        return self.code.call(self.kind, f"llvm.{name}.v{self.lanes}f32", self, *map(self.like, others))
+        suffix = "f32" if self.lanes == 1 else f"v{self.lanes}f32"
+        return self.code.call(self.kind, f"llvm.{name}.{suffix}", self, *map(self.like, others))
 
     def shuffle(self, other: Value, picks: Sequence[int]) -> Value:
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
@@ -78,16 +79,19 @@ class Value:
     def broadcast(self, lanes: int) -> Value:
         return self.code.emit(f"<1 x {self.kind}>", f"bitcast {self} to <1 x {self.kind}>").repeat(lanes)
 
+    def first(self) -> Value:
+        return self if self.lanes == 1 else self.code.emit(self.element, f"extractelement {self}, i32 0")
+
     def repeat(self, times: int) -> Value:
-        return self.shuffle(self, [*range(self.lanes)] * times)
+        return self if times == 1 else self.shuffle(self, [*range(self.lanes)] * times)
 
     def load(self, lanes: int = 1) -> Value:
         kind = vector(self.kind[:-1], lanes)
         return self.code.emit(kind, f"load {kind}, {self.cast('bitcast', kind + '*')}, align 2")
 
-    def prefetch(self, floats: int) -> None:
-        """Start loading into the caches. It is only a hint, so any address will do."""
-        read, keep, data = (self.code.constant(flag, "i32") for flag in (0, 3, 1))
+    def prefetch(self, floats: int, level: int = 1) -> None:
+        """Start loading into this level of the caches, 1 or 2. It is only a hint, so any address will do."""
+        read, keep, data = (self.code.constant(flag, "i32") for flag in (0, 4 - level, 1))
         for line in range(0, floats, CACHE_LINE_FLOATS):
             self.code.call("void", "llvm.prefetch.p0", (self + line).cast("bitcast", "i8*"), read, keep, data)
 
@@ -103,18 +107,27 @@ class Function:
     def __init__(self, name: str, **parameters: str) -> None:
         self.name = name
         self.arguments = [Value(self, kind, f"%{parameter}") for parameter, kind in parameters.items()]
-        self.lines = ["entry:"]
+        self.lines: list[str] = []
+        self._variables: list[str] = []
         self._block = "entry"
         self._declarations: dict[str, str] = {}
 
     def __str__(self) -> str:
         header = f"define void @{self.name}({', '.join(map(str, self.arguments))}) nounwind {{"
-        return "\n".join([header, *self.lines, "ret void", "}", *self._declarations.values()])
+        return "\n".join(
+            [header, "entry:", *self._variables, *self.lines, "ret void", "}", *self._declarations.values()]
+        )
 
     def emit(self, kind: str, instruction: str) -> Value:
         name = f"%v{len(self.lines)}"
         self.lines.append(instruction if kind == "void" else f"{name} = {instruction}")
         return Value(self, kind, name)
+
+    def variable(self, kind: str) -> Value:
+        """The address of a place on the stack."""
+        name = f"%variable{len(self._variables)}"
+        self._variables.append(f"{name} = alloca {kind}")
+        return Value(self, f"{kind}*", name)
 
     def call(self, kind: str, name: str, *arguments: Value) -> Value:
         self._declarations[name] = f"declare {kind} @{name}({', '.join(value.kind for value in arguments)})"
@@ -128,6 +141,9 @@ class Function:
         if lanes > 1:
             text = f"<{', '.join([f'{element} {text}'] * lanes)}>"
         return Value(self, vector(element, lanes), text)
+
+    def lane_numbers(self, lanes: int) -> Value:
+        return Value(self, vector("i32", lanes), f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")
 
     def index(self, number: Value | float) -> Value:
         return number if isinstance(number, Value) else self.constant(number, "i64")

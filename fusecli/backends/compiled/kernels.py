@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +14,18 @@ from fusecli.backends.compiled.target import Target
 
 class Kernel(NamedTuple):
     function: Callable[..., None]
+    held: tuple[np.ndarray | int, ...] = ()  # keeps alive what `function` has been given
+
+    def given(self, *first_arguments: np.ndarray | int) -> "Kernel":
+        return Kernel(partial(self.function, *map(_as_integer, first_arguments)), (*self.held, *first_arguments))
 
     def run(self, *arguments: np.ndarray | int) -> None:
         """Without the GIL, and without any check of bounds."""
-        self.function(*[value.ctypes.data if isinstance(value, np.ndarray) else value for value in arguments])
+        self.function(*map(_as_integer, arguments))
+
+
+def _as_integer(argument: np.ndarray | int) -> int:
+    return argument.ctypes.data if isinstance(argument, np.ndarray) else argument
 
 
 _kernels: dict[Hashable, Kernel] = {}

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusecli.backends.base import Band
-from fusecli.backends.compiled.ir import Function
+from fusecli.backends.base import NORM_EPSILON, Band, Norm
+from fusecli.backends.compiled.ir import Function, Value
 from fusecli.backends.compiled.kernels import Kernel, aligned_floats, compiled, host
 from fusecli.backends.compiled.target import Panel
-from fusecli.backends.compiled.vectors import multiply_in_spans, rows_from
+from fusecli.backends.compiled.vectors import disjoint_pieces, multiply_in_spans, rows_from, sum_lanes
 
 _TOKENS_PER_PASS = 48  # they stay in the second-level cache while all the weights go by
 _SPAN_TERMS = 256
@@ -24,27 +24,30 @@ class Packed(NamedTuple):
 class CompiledLinear:
     """Gives what `by_blas` gives, and leaves to it whatever the kernel can't take."""
 
-    def __init__(self, bands: Sequence[Band], bias: np.ndarray | None, by_blas: Callable) -> None:
-        self._bands, self._by_blas = bands, by_blas
+    def __init__(self, bands: Sequence[Band], bias: np.ndarray | None, norm: Norm | None, by_blas: Callable) -> None:
+        self._bands, self._hidden, self._by_blas = bands, norm.hidden if norm else 0, by_blas
         self._outputs, self._inputs = sum(len(band.weight) for band in bands), max(band.inputs.stop for band in bands)
-        self._bias = np.zeros(self._outputs, np.float32) if bias is None else np.array(bias, np.float32)
+        self._by_output = aligned_floats(3 * self._outputs).reshape(3, -1)
+        self._by_output[0] = 0 if bias is None else bias
+        self._by_output[1:] = (norm and norm.gain_and_shift) or [[1], [0]]
 
     @cached_property
-    def _prepared(self) -> tuple[Kernel, Packed] | None:
+    def _prepared(self) -> Kernel | None:
         panel = (target := host()) and target.panel
         if not panel or any(len(band.weight) < panel.outputs for band in self._bands):
             return None
-        return compiled(write_linear, panel), pack(self._bands, panel)
+        weights, table = pack(self._bands, panel)
+        layer = (weights, self._by_output, table, len(table), self._outputs, self._hidden)
+        return compiled(write_linear, panel).given(*layer)
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         width = values.shape[-1]
         is_plain = values.dtype == np.float32 and values.flags.c_contiguous and values.flags.aligned
         if not is_plain or not values.size or width < self._inputs or not self._prepared:
             return self._by_blas(values)
-        kernel, (weights, table) = self._prepared
         tokens = values.size // width
         result = aligned_floats(tokens * self._outputs)
-        kernel.run(values, weights, self._bias, result, table, len(table), tokens, width, self._outputs)
+        self._prepared.run(values, result, tokens, width)
         return result.reshape(*values.shape[:-1], self._outputs)
 
 
@@ -64,19 +67,46 @@ def pack(bands: Sequence[Band], panel: Panel) -> Packed:
 
 
 def write_linear(panel: Panel) -> Function:
-    arrays = dict.fromkeys(["values", "weights", "bias", "result"], "float*")
-    code = Function("linear", **arrays, table="i64*", **dict.fromkeys(["panels", "tokens", "width", "outputs"], "i64"))
-    values, weights, bias, result, table, panels, tokens, width, outputs = code.arguments
+    """`by_output` is (3, outputs): the bias, and the norm's gain and shift. `hidden` is 0 if no norm follows."""
+    layer = {
+        "weights": "float*",
+        "by_output": "float*",
+        "table": "i64*",
+        "panels": "i64",
+        "outputs": "i64",
+        "hidden": "i64",
+    }
+    code = Function("linear", **layer, values="float*", result="float*", tokens="i64", width="i64")
+    weights, bias, table, panels, outputs, hidden, values, result, tokens, width = code.arguments
 
-    with code.loop(tokens, _TOKENS_PER_PASS) as first, code.loop(panels) as number:
-        at, first_input, inputs, first_output = ((table + number * 4 + column).load() for column in range(4))
-        with code.loop((tokens - first).min(_TOKENS_PER_PASS), panel.tokens) as token:
-            sources = rows_from(values + first_input, width, first + token, panel.tokens, tokens)
-            targets = rows_from(result + first_output, outputs, first + token, panel.tokens, tokens)
-            for target in targets:
-                target.prefetch(panel.outputs)
-            sums = multiply_in_spans(sources, 1, [weights + at], panel.outputs, inputs, _SPAN_TERMS)
-            shift = (bias + first_output).load(panel.outputs)
-            for target, total in zip(targets, sums, strict=True):
-                target.store(total + shift)
+    with code.loop(tokens, _TOKENS_PER_PASS) as first:
+        count = (tokens - first).min(_TOKENS_PER_PASS)
+        with code.loop(panels) as number:
+            at, first_input, inputs, first_output = ((table + number * 4 + column).load() for column in range(4))
+            with code.loop(count, panel.tokens) as token:
+                sources = rows_from(values + first_input, width, first + token, panel.tokens, tokens)
+                targets = rows_from(result + first_output, outputs, first + token, panel.tokens, tokens)
+                for target in targets:
+                    target.prefetch(panel.outputs)
+                sums = multiply_in_spans(sources, 1, [weights + at], panel.outputs, inputs, _SPAN_TERMS)
+                offset = (bias + first_output).load(panel.outputs)
+                for target, total in zip(targets, sums, strict=True):
+                    target.store(total + offset)
+        with code.when(hidden > 0), code.loop(count) as token:
+            _normalise(result + (first + token) * outputs, outputs, hidden, bias + outputs, panel.outputs)
     return code
+
+
+def _normalise(token: Value, width: Value, hidden: Value, gain_and_shift: Value, lanes: int) -> None:
+    """In place, while the token is still in the cache."""
+    code = token.code
+    squares = [code.constant(0, lanes=lanes)]
+    with disjoint_pieces(code, width, lanes, carry=squares) as (at, unless_seen):
+        piece = (token + at).load(lanes)
+        squares[0] = unless_seen(piece.math("fmuladd", piece, squares[0]), squares[0])
+    variance = sum_lanes(squares[0], 4).apply("div", hidden.cast("sitofp", "float").broadcast(4))
+    nan_if_infinite = variance * 0.0
+    scale = (variance.like(1).apply("div", (variance + NORM_EPSILON).math("sqrt")) + nan_if_infinite).repeat(lanes // 4)
+    with disjoint_pieces(code, width, lanes) as (at, unless_seen):
+        piece, gain, shift = ((start + at).load(lanes) for start in (token, gain_and_shift, gain_and_shift + width))
+        (token + at).store(unless_seen((piece * scale).math("fmuladd", gain, shift), piece))

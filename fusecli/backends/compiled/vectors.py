@@ -1,10 +1,11 @@
 """Vector routines that know nothing of attention."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from fusecli.backends.compiled.ir import Function, Value
 
+LOWEST = -3.4028234e38
 # The minimax polynomial of 2^f on [-1/2, 1/2], highest power first. Its relative error is 9e-8.
 _EXP2_COEFFICIENTS = (0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0)
 # Adding this rounds a float32 to an integer, which lands in the lowest bits of the sum.
@@ -25,6 +26,30 @@ def exp2(x: Value, gain_bits: int = 0) -> Value:
         power = power.math("fmuladd", fraction, coefficient)
     exponent = rounded.cast("bitcast", "i32").max(_ROUNDER_BITS)
     return power * exponent.apply("shl", _MANTISSA_BITS).cast("bitcast", "float")
+
+
+def dot(left: Value, right: Value, length: int, lanes: int) -> Value:
+    """Σ left[k] * right[k], in every lane. `length` is at least `lanes`."""
+    code, size = left.code, lanes_within(length, 4 * lanes)  # several vectors, whose sums don't wait for each other
+    sums = [code.constant(0, lanes=size)]
+    with disjoint_pieces(code, length, size, carry=sums) as (at, unless_seen):
+        sums[0] = unless_seen((left + at).load(size).math("fmuladd", (right + at).load(size), sums[0]), sums[0])
+    return sum_lanes(sums[0], lanes)
+
+
+def sum_lanes(total: Value, lanes: int) -> Value:
+    """In each of so many lanes, which may be fewer."""
+    while total.lanes > lanes:
+        half = total.lanes // 2
+        total = total.shuffle(total, range(half)) + total.shuffle(total, range(half, 2 * half))
+    for bit in range(lanes.bit_length() - 1):
+        total += total.shuffle(total, [lane ^ (1 << bit) for lane in range(lanes)])
+    return total
+
+
+def lanes_within(length: int, most: int) -> int:
+    """The longest vector that fits both: a power of two."""
+    return 1 << (min(length, most).bit_length() - 1)
 
 
 def multiply(
@@ -90,12 +115,26 @@ def pieces(code: Function, length: Value | int, size: int) -> Iterator[Value]:
 
 
 @contextmanager
+def disjoint_pieces(
+    code: Function, length: Value | int, size: int, carry: list[Value] | None = None
+) -> Iterator[tuple[Value, Callable[[Value, Value], Value]]]:
+    """Like `pieces`, with `unless_seen(new, old)`, which gives `old` in the lanes that the piece before covered."""
+    with code.loop(length, size, carry) as wanted:
+        if isinstance(length, int) and length % size == 0:
+            yield wanted, lambda new, _old: new
+            return
+        start = wanted.min(length - size)
+        is_seen = code.lane_numbers(size) < (wanted - start).cast("trunc", "i32").broadcast(size)
+        yield start, lambda new, old: is_seen.select(old, new)
+
+
+@contextmanager
 def subnormals_flushed(code: Function, triple: str) -> Iterator[None]:
     """x86 can take a hundred cycles over a subnormal result. The thread's own setting is restored afterwards."""
     if not triple.startswith("x86"):
         yield
         return
-    control = code.emit("i32*", "alloca i32")
+    control = code.variable("i32")
     address = control.cast("bitcast", "i8*")
     code.call("void", "llvm.x86.sse.stmxcsr", address)
     saved = control.load()

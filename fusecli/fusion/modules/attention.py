@@ -10,10 +10,10 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from fusecli.backends.attention import Rectangle, by_rectangle
-from fusecli.backends.base import Tokens
+from fusecli.backends.base import NORM_EPSILON, Tokens
 from fusecli.backends.tokens import end_to_end
 from fusecli.base.errors import UsageError
-from fusecli.fusion.formula import NORM_EPSILON, AttentionLayers, Layer, attention_fusion, chain, nothing, unchanged
+from fusecli.fusion.formula import AttentionLayers, Layer, attention_fusion, chain, nothing, unchanged
 from fusecli.fusion.model import Model, query_position
 from fusecli.fusion.modules.base import IN_PYTHON, OPS, FusionModule
 from fusecli.fusion.shapes import check_heads, refuse_rows_without_keys

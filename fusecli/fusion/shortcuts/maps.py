@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusecli.backends.base import Band
+from fusecli.backends.base import Band, Norm
 from fusecli.base.slicing import cut
 from fusecli.fusion.formula import Layer
 from fusecli.fusion.layers import MOST_COPIED, LayerMaker
@@ -44,7 +44,7 @@ class Map(NamedTuple):
         return make.banded((Band(block, head * block.shape[1]) for head, block in enumerate(self.weight)), self.bias)
 
 
-def triangular_layer(weight: np.ndarray, bias: np.ndarray, make: LayerMaker) -> Layer:
+def triangular_layer(weight: np.ndarray, bias: np.ndarray, norm: Norm | None, make: LayerMaker) -> Layer:
     """For an upper triangular matrix: each strip of outputs depends only on the inputs from its start on."""
     outputs = len(weight)
     if make.compiled:  # a strip then costs no call of its own
@@ -52,4 +52,5 @@ def triangular_layer(weight: np.ndarray, bias: np.ndarray, make: LayerMaker) -> 
     else:
         strips = triangle_strips(outputs)
         starts = [outputs * i // strips // 16 * 16 for i in range(strips)]  # whole SIMD vectors
-    return make.banded((Band(weight[start:stop, start:], start) for start, stop in pairwise([*starts, outputs])), bias)
+    bands = [Band(weight[start:stop, start:], start) for start, stop in pairwise([*starts, outputs])]
+    return make.banded(bands, bias, norm)

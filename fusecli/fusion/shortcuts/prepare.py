@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusecli.backends.base import Array
+from fusecli.backends.base import Array, Norm
 from fusecli.fusion.formula import AttentionLayers, Layer, chain, nothing, unchanged
 from fusecli.fusion.layers import LayerMaker, centred
 from fusecli.fusion.model import Model
@@ -104,11 +104,13 @@ class _Builder:
         if weights.norm:
             weight, bias = centred(weight, bias, "f8")
         columns, triangle = np.linalg.qr(np.column_stack([weight, bias]).astype("f8", copy=False))
-        to_code = triangular_layer(triangle[:, :-1], triangle[:, -1], make)
+        to_code = triangular_layer(
+            triangle[:, :-1], triangle[:, -1], Norm(weights.hidden) if weights.norm else None, make
+        )
         if not weights.norm:
             return _Encoding(to_code, Map(columns))
         gain, shift = weights.affine(f"norms.{feature}")
-        return _Encoding(chain(to_code, make.unit_variance(weights.hidden)), Map(gain[:, None] * columns, shift))
+        return _Encoding(to_code, Map(gain[:, None] * columns, shift))
 
     def to_token(self, encoding: _Encoding) -> Layer:
         return encoding.basis.layer(self._make) if encoding.basis else unchanged
