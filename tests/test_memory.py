@@ -30,6 +30,10 @@ JOBS = {
     "long-attention": (FUSE, {"a": (1, 20_000, 32), "b": (1, 20_000, 32)}),
     "many-keys": (FUSE, {"a": (1, 4, 32), "b": (1, 4_000_000, 32)}),
     "attention-weights": (f"{FUSE} --attention", {"a": (1, 10_000, 32), "b": (1, 10_000, 32)}),
+    "weights-of-many-rows": (
+        "fuse --hidden-dim 256 --attention",
+        {"a": (200, 1, 8), "b": (200, 1024, 8), "c": (200, 1024, 8)},
+    ),
     "many-features": (FUSE, {f"pad_{i}_x": (2, 2, 4) for i in range(4000)}),
     "many-tokens": ("fuse --hidden-dim 128", {"a": (1024, 196, 192), "b": (1024, 64, 768)}),
 }

@@ -39,6 +39,7 @@ def stream(plan: Plan, backend: Backend, writer: Writer, threads: int, progress:
         affordable = backend.budget.total_bytes // (schedule.held_elements * plan.arithmetic.itemsize)
         make_worker = partial(Worker, arithmetic=plan.arithmetic, writer=writer, allow_nonfinite=allow_nonfinite)
         block_threads = _BlockThreads(schedule, first_blocks, backend, make_worker, progress)
+        del first_blocks  # a block may hold what was computed for it, which must go when it is done
         block_threads.run(min(threads, affordable, backend.budget.workers))
     return schedule.findings and schedule.findings()
 
