@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from reference import fenced
 
+from fusecli.backends.base import Tokens
 from fusecli.backends.compiled import attention, jit, target
 from fusecli.backends.compiled.attention import prepare
 from fusecli.backends.compiled.attention_direct import MOST_PAIRS
@@ -26,8 +27,9 @@ both_layouts = pytest.mark.parametrize("shared", [False, True], ids=["own", "sha
 both_ways = pytest.mark.parametrize("queries", [1, MOST_PAIRS], ids=["direct", "tiled"])
 
 
-def attend(*call, blocking=None):
-    return attention.attend(*call, jit.host()._replace(blocking=blocking or jit.host().blocking))
+def attend(queries, keys_values, query_counts, key_counts, heads, shared, blocking=None):
+    host = jit.host()._replace(blocking=blocking or jit.host().blocking)
+    return attention.attend(Tokens(queries, query_counts), Tokens(keys_values, key_counts), heads, shared, host)
 
 
 class Call(NamedTuple):
@@ -195,7 +197,14 @@ def test_the_kernel_for_few_queries_gives_the_same_values(name, shared):
         jit.host()._replace(blocking=getattr(target, name)),
     )
     assert usual.for_queries(8) != usual == usual.for_queries(9)
-    assert_identical(attention.attend(*call, usual.for_queries(8)), attention.attend(*call, usual))
+    assert_identical(attend(*call, blocking=usual.for_queries(8).blocking), attend(*call, blocking=usual.blocking))
+
+
+@pytest.mark.parametrize("keys", [0, 2, 40])
+def test_even_rows_need_no_counts(keys):
+    call = random_call([5] * 3, [keys] * 3)
+    even = (Tokens(values.reshape(3, len(values) // 3, values.shape[1])) for values in call[:2])
+    assert_identical(attention.attend(*even, 3, False, jit.host()), attend(*call))
 
 
 def test_no_rows():
@@ -203,8 +212,9 @@ def test_no_rows():
     assert (mixed.shape, log_total.shape) == ((0, 96), (0, 3))
 
 
-def test_strided_inputs():
+def test_strided_and_read_only_inputs():
     call = random_call([9], [11])
+    call.keys_values.flags.writeable = False
     assert_identical(attend(*call._replace(queries=np.asfortranarray(call.queries))), attend(*call))
 
 
@@ -260,11 +270,12 @@ def test_threads_share_one_compilation():
 FORK_WHILE_COMPILING = """
 import os, signal, sys, threading
 import numpy as np
+from fusecli.backends.base import Tokens
 from fusecli.backends.compiled import attention, kernels
 
 def works(width):
-    ones = np.ones((2, width), np.float32)
-    return np.allclose(attention.attend(ones, ones, np.array([2]), np.array([2]), 1, True, kernels.host())[0], 1)
+    ones = Tokens(np.ones((1, 2, width), np.float32))
+    return np.allclose(attention.attend(ones, ones, 1, True, kernels.host())[0], 1)
 
 assert "llvmlite" not in sys.modules
 assert works(4)

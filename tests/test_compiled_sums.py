@@ -5,6 +5,7 @@ import pytest
 from reference import assert_close, fenced, output_of, random_mask, random_tensors, run_on
 
 from fusecli.aggregate import blocks
+from fusecli.backends.base import Tokens
 from fusecli.backends.compiled import halves, kernels
 
 COUNTS = np.array([1, 0, 31, 32, 33, 0, 700])
@@ -20,18 +21,18 @@ def test_the_kernel_sums_each_row_and_stays_inside_its_array(kind, width, side):
     stored = floats.astype("f2") if kind == "float16" else (floats.view("i4") >> 16).astype("i2")
     exact = stored if kind == "float16" else (stored.astype("i4") << 16).view("f4")
     expected = [row.sum(0, dtype="f8") for row in np.split(exact, np.cumsum(COUNTS)[:-1])]
-    assert_close(halves.sum_steps(fenced(stored, side), COUNTS), np.array(expected), 3e-6)
+    assert_close(halves.sum_steps(Tokens(fenced(stored, side), COUNTS)), np.array(expected), 3e-6)
 
 
 def test_every_float16_is_its_own_sum():
     stored = np.arange(1 << 16, dtype="u2").view("f2").reshape(-1, 128)[:, :100].copy()
     with np.errstate(invalid="ignore"):
-        np.testing.assert_array_equal(halves.sum_steps(stored, np.ones(len(stored), int)), stored.astype("f4"))
+        np.testing.assert_array_equal(halves.sum_steps(Tokens(stored[:, None])), stored.astype("f4"))
 
 
 def test_counts_that_disagree_are_refused():
     with pytest.raises(ValueError):
-        halves.sum_steps(np.zeros((5, 64), "f2"), np.array([2, 4]))
+        halves.sum_steps(Tokens(np.zeros((5, 64), "f2"), np.array([2, 4])))
 
 
 @pytest.fixture

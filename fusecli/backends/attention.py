@@ -90,8 +90,7 @@ class Attention(NamedTuple):
             from fusecli.backends.compiled.attention import attend, target_for
 
             if target := target_for(self.compiled_for, self.heads, self.shared):
-                counts = queries.each_count, keys_values.each_count
-                return Attended(*attend(queries.packed, keys_values.packed, *counts, self.heads, self.shared, target))
+                return Attended(*attend(queries, keys_values, self.heads, self.shared, target))
         widths = (queries.values.shape[-1], self.heads)
         mixed, log_total = by_rectangle(self._attend_rectangle, queries, keys_values, widths, self.ops)
         if keys_values.counts is not None and not keys_values.counts.all():

@@ -173,7 +173,7 @@ class NumpyBackend(NumpyOps):
         if tokens.values.itemsize == 2:
             from fusecli.backends.compiled import halves
 
-            if weights is None and (sums := halves.sum_steps(tokens.values, tokens.each_count)) is not None:
+            if weights is None and (sums := halves.sum_steps(tokens)) is not None:
                 return sums
             tokens = tokens.holding(self.load(tokens.values, F16 if tokens.values.dtype == F16.storage else BF16, F32))
         return super().sum_steps(tokens, weights)

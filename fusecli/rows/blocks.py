@@ -68,7 +68,8 @@ def rows_end_to_end(parts: Sequence[Rows], stored_counts: Sequence[PerRow], ops:
     def read(first: PerRow, stop: PerRow) -> Tokens:
         pieces = []
         for part in parts:
-            if np.any((stop > 0) & (first < part.steps.counts)):
+            is_wanted = (stop > 0) & (first < part.steps.counts)
+            if is_wanted if isinstance(is_wanted, bool) else is_wanted.any():
                 pieces.append(part.read(first, stop))
             first, stop = first - part.steps.counts, stop - part.steps.counts
         return end_to_end(pieces or [parts[0].read(0, 0)], ops)

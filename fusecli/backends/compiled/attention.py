@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from fusecli.backends.base import Tokens
 from fusecli.backends.compiled.attention_loops import Shape, scratch_floats, write_attention
-from fusecli.backends.compiled.kernels import Kernel, aligned_floats, checked_starts, compiled, host
+from fusecli.backends.compiled.kernels import Kernel, aligned_floats, compiled, host, row_starts
 from fusecli.backends.compiled.target import Target
 
 
@@ -23,43 +24,36 @@ def _shape(heads: int, width: int, shared: bool) -> Shape:
 
 
 def attend(
-    queries: np.ndarray,
-    keys_values: np.ndarray,
-    query_counts: np.ndarray,
-    key_counts: np.ndarray,
-    heads: int,
-    shared: bool,
-    target: Target,
+    queries: Tokens, keys_values: Tokens, heads: int, shared: bool, target: Target
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's queries attend over its own keys. Scores are in bits: a key weighs 2^(q·k).
 
-    `queries` is (Σ query_counts, heads * width). `keys_values` is (Σ key_counts, 2 * heads * width), all the keys and
-    then all the values; or if `shared`, (Σ key_counts, width), one vector that is both for every head.
+    A query is heads * width wide. A token of `keys_values` is twice that, all the keys and then all the values; or if
+    `shared`, one vector of that width is both for every head.
 
-    Returns the weighted means of the values, shaped like `queries`, and log2 of the total weights, (queries, heads).
+    Returns the weighted means of the values, (queries, heads * width), and log2 of the total weights, (queries, heads).
     A row with no keys gives 0 and -inf.
     """
-    width = _checked_width(queries, keys_values, heads, shared)
-    query_starts, key_starts = (
-        checked_starts(query_counts, len(queries)),
-        checked_starts(key_counts, len(keys_values)),
-    )
-    if len(query_counts) != len(key_counts):
-        raise ValueError(f"there are {len(query_counts)} rows of queries but {len(key_counts)} of keys")
+    inputs = _as_carray(queries.packed), _as_carray(keys_values.packed)
+    shape = _shape(heads, _checked_width(*inputs, heads, shared), shared)
+    (query_starts, _), (key_starts, most_keys) = row_starts(queries), row_starts(keys_values)
+    if queries.rows != keys_values.rows:
+        raise ValueError(f"there are {queries.rows} rows of queries but {keys_values.rows} of keys")
 
-    mixed = aligned_floats(queries.size).reshape(queries.shape)
-    shifts, totals = np.empty((2, len(queries), heads), np.float32)
-    if len(queries) and len(keys_values):
-        scratch = aligned_floats(scratch_floats(_shape(heads, width, shared), target.blocking, int(key_counts.max())))
-        if shared:
-            query_starts *= heads
-        inputs = [np.require(array, requirements=["C", "ALIGNED"]) for array in (queries, keys_values)]
-        arrays = [*inputs, mixed, shifts, totals, scratch, query_starts, key_starts]
-        prepare(heads, width, shared, target).run(*arrays, len(key_counts))
-    if not key_counts.all():
-        keyless = np.repeat(key_counts == 0, query_counts)
+    mixed = aligned_floats(inputs[0].size).reshape(inputs[0].shape)
+    shifts, totals = np.empty((2, len(mixed), heads), np.float32)
+    if len(mixed) and most_keys:
+        scratch = aligned_floats(scratch_floats(shape, target.blocking, most_keys))
+        starts = [query_starts * heads if shared else query_starts, key_starts]
+        compiled(write_attention, shape, target).run(*inputs, mixed, shifts, totals, scratch, *starts, queries.rows)
+    if not most_keys or (keys_values.counts is not None and not keys_values.counts.all()):
+        keyless = np.repeat(keys_values.each_count == 0, queries.each_count)
         mixed[keyless], shifts[keyless], totals[keyless] = 0, -np.inf, 1
     return mixed, shifts + np.log2(totals)
+
+
+def _as_carray(array: np.ndarray) -> np.ndarray:
+    return array if array.flags.carray else array.copy()
 
 
 def _checked_width(queries: np.ndarray, keys_values: np.ndarray, heads: int, shared: bool) -> int:

@@ -1,9 +1,12 @@
 """Widening and summing 16-bit floats by the processor's own instructions, which NumPy doesn't use."""
 
+from functools import cache
+
 import numpy as np
 
+from fusecli.backends.base import Tokens
 from fusecli.backends.compiled.ir import Function, Value
-from fusecli.backends.compiled.kernels import Kernel, aligned_floats, checked_starts, compiled, host
+from fusecli.backends.compiled.kernels import aligned_floats, compiled, host, row_starts
 from fusecli.backends.compiled.vectors import disjoint_pieces, pieces, row_extent
 from fusecli.base.dtypes import BF16, F16
 from fusecli.base.minifloats import decode
@@ -13,18 +16,18 @@ _SUMMED_UNITS = 64
 _SPAN_STEPS = 32  # they stay in the caches while all their units are summed; spans are added up in float64
 
 
-def prepare() -> Kernel | None:
+@cache
+def _can_widen() -> bool:
     target = host()
-    return compiled(write_widen) if target and target.widens_halves else None
+    return bool(target and target.widens_halves)
 
 
 def widen(halves: np.ndarray) -> np.ndarray:
     """float16 as float32. Arrays that the kernel can't take are left to NumPy."""
-    kernel = prepare()
-    if not kernel or halves.itemsize != 2 or halves.size < _AT_ONCE or not halves.flags.c_contiguous:
+    if not _can_widen() or halves.itemsize != 2 or halves.size < _AT_ONCE or not halves.flags.carray:
         return decode(halves, F16)
     floats = aligned_floats(halves.size)
-    kernel.run(halves, floats, halves.size)
+    compiled(write_widen).run(halves, floats, halves.size)
     return floats.reshape(halves.shape)
 
 
@@ -42,14 +45,14 @@ def _widened(halves: Value) -> Value:
     return halves.cast("zext", "i32").apply("shl", 16).cast("bitcast", "float")  # bfloat16 is a float32's upper half
 
 
-def sum_steps(halves: np.ndarray, counts: np.ndarray) -> np.ndarray | None:
-    """(..., width) of stored float16 or bfloat16 -> (rows, width), for rows of so many steps. None if it can't."""
-    width = halves.shape[-1]
-    if width < _SUMMED_UNITS or not halves.flags.c_contiguous or not (target := host()) or not target.widens_halves:
+def sum_steps(tokens: Tokens) -> np.ndarray | None:
+    """(rows, width), from float16 or bfloat16 as it is stored. None if it can't."""
+    halves, width = tokens.values, tokens.values.shape[-1]
+    if width < _SUMMED_UNITS or not halves.size or not halves.flags.carray or not _can_widen():
         return None
-    totals = np.zeros((len(counts), width))
+    totals, (starts, _) = np.zeros((tokens.rows, width)), row_starts(tokens)
     kernel = compiled(write_sum, "i16" if halves.dtype == BF16.storage else "half")
-    kernel.run(halves, totals, checked_starts(counts, halves.size // width), len(counts), width)
+    kernel.run(halves, totals, starts, tokens.rows, width)
     return totals.astype(np.float32)
 
 

@@ -1,5 +1,6 @@
 """Compiling each kernel once in a process, and handing it arrays."""
 
+import ctypes
 import os
 import threading
 from collections.abc import Callable, Hashable
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fusecli.backends.base import Tokens
 from fusecli.backends.compiled.ir import CACHE_LINE_FLOATS, Function
 from fusecli.backends.compiled.target import Target
 
@@ -20,12 +22,16 @@ class Kernel(NamedTuple):
         return Kernel(partial(self.function, *map(_as_integer, first_arguments)), (*self.held, *first_arguments))
 
     def run(self, *arguments: np.ndarray | int) -> None:
-        """Without the GIL, and without any check of bounds."""
+        """Without the GIL, and without any check of bounds. Arrays must be `carray`s, and not empty."""
         self.function(*map(_as_integer, arguments))
 
 
 def _as_integer(argument: np.ndarray | int) -> int:
-    return argument.ctypes.data if isinstance(argument, np.ndarray) else argument
+    return _address(argument) if isinstance(argument, np.ndarray) else argument
+
+
+def _address(array: np.ndarray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # `array.ctypes.data` is several times slower
 
 
 _kernels: dict[Hashable, Kernel] = {}
@@ -59,13 +65,17 @@ def compiled(write: Callable[..., Function], *arguments: Hashable) -> Kernel:
 
 def aligned_floats(count: int) -> np.ndarray:
     memory = np.empty(count + CACHE_LINE_FLOATS, np.float32)
-    skipped = -memory.ctypes.data // memory.itemsize % CACHE_LINE_FLOATS
+    skipped = -_address(memory) // memory.itemsize % CACHE_LINE_FLOATS
     return memory[skipped : skipped + count]
 
 
-def checked_starts(counts: np.ndarray, tokens: int) -> np.ndarray:
-    starts = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=starts[1:])
-    if starts[-1] != tokens or (counts < 0).any() or (counts > tokens).any():
-        raise ValueError(f"the counts {counts} don't divide {tokens} tokens into rows")
-    return starts
+def row_starts(tokens: Tokens) -> tuple[np.ndarray, int]:
+    """Where each row starts and the last one ends, and the longest row's length. A kernel trusts both."""
+    values, counts = tokens
+    if counts is None:
+        return np.arange(len(values) + 1, dtype=np.int64) * values.shape[1], values.shape[1]
+    starts, longest = np.zeros(len(counts) + 1, np.int64), int(counts.max(initial=0))
+    counts.cumsum(out=starts[1:])
+    if starts[-1] != len(values) or longest > len(values) or counts.min(initial=0) < 0:
+        raise ValueError(f"the counts {counts} don't divide {len(values)} tokens into rows")
+    return starts, longest

@@ -42,7 +42,7 @@ class CompiledLinear:
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         width = values.shape[-1]
-        is_plain = values.dtype == np.float32 and values.flags.c_contiguous and values.flags.aligned
+        is_plain = values.dtype == np.float32 and values.flags.carray
         if not is_plain or not values.size or width < self._inputs or not self._prepared:
             return self._by_blas(values)
         tokens = values.size // width

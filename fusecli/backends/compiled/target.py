@@ -44,9 +44,11 @@ class Target(NamedTuple):
 
     def for_queries(self, count: int) -> "Target":
         """For rows of at most so many queries. They get the same values, from a smaller kernel with no idle lanes."""
+        if count > _FEW_QUERIES:
+            return self
         lanes = min(self.blocking.lanes, _FEW_QUERIES)
         few = self.blocking._replace(lanes=lanes, strips=1, rows=self.blocking.tail_rows)
-        return self._replace(blocking=few) if count <= _FEW_QUERIES else self
+        return self._replace(blocking=few)
 
     @property
     def panel(self) -> Panel | None:
