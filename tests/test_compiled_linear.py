@@ -10,7 +10,7 @@ from fusecli.backends.compiled import kernels, linear
 from fusecli.backends.compiled.target import Panel
 from fusecli.backends.numpy_backend import NumpyBackend, NumpyOps
 from fusecli.base.dtypes import F32
-from fusecli.fusion import compiling, plan
+from fusecli.fusion import compiling, layers, plan
 from fusecli.fusion.layers import LayerMaker
 from fusecli.fusion.shortcuts.strategy import Strategy
 
@@ -88,7 +88,13 @@ def layers_compiled(monkeypatch):
         pytest.skip("this processor leaves linear layers to BLAS")
     calls, run = [], kernels.Kernel.run
     monkeypatch.setattr(compiling, "LINEAR_PAYS_AT_FLOPS", 0)
-    monkeypatch.setattr(kernels.Kernel, "run", lambda *call: calls.append(call[-2]) or run(*call))
+
+    def counted(kernel, *arguments):
+        if kernel.held:  # only a linear layer's kernel holds weights
+            calls.append(arguments[-2])
+        run(kernel, *arguments)
+
+    monkeypatch.setattr(kernels.Kernel, "run", counted)
     return calls
 
 
@@ -105,6 +111,17 @@ def test_every_strategy_gives_the_definition(kind, factored, layers_compiled, mo
     fused = output_of("fuse", features | {"a_attention_mask": mask}, *weights_flags(weights, 3, "ab", "a"))["fused"]
     assert_close(fused, reference.fuse(list(features.values()), weights, 3, 0, [mask, None])[0])
     assert mask.sum() in layers_compiled
+
+
+@pytest.mark.parametrize("rows", [1, 9], ids=["too few tokens for the kernel", "enough"])
+def test_weights_too_large_to_copy_give_the_definition(rows, layers_compiled, monkeypatch):
+    monkeypatch.setattr(layers, "MOST_PACKED", 0)
+    monkeypatch.setattr(layers, "FEWEST_OUTPUTS_TRANSPOSED", 0)
+    monkeypatch.setattr(plan, "cheapest", lambda sizes: Strategy((False, False)))
+    features, weights = random_tensors(a=(rows, 5, 70), b=(rows, 11, 150)), random_weights([70, 150], 132)
+    fused = output_of("fuse", features, *weights_flags(weights, 3, "ab", "a"))["fused"]
+    assert_close(fused, reference.fuse(list(features.values()), weights, 3)[0])
+    assert sorted(layers_compiled) == ([132] * 4 + [264] if rows > 1 else [])
 
 
 def test_concat_gives_the_definition(layers_compiled):

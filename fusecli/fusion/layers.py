@@ -13,6 +13,8 @@ from fusecli.fusion.model import Model
 from fusecli.fusion.weights import Weights, mlp_layers
 
 MOST_COPIED = 1 << 21  # elements of a matrix that may be held a second time
+MOST_PACKED = 1 << 22  # the same for the compiled kernel, which gains more by it
+FEWEST_OUTPUTS_TRANSPOSED = 1536  # fewer don't repay laying out the tokens
 
 
 class LayerMaker:
@@ -25,9 +27,13 @@ class LayerMaker:
         return self.ops.load(values.astype(self.dtype.storage, order, copy=False), self.dtype, self.dtype)
 
     def linear(self, weight: np.ndarray, bias: np.ndarray | None = None, norm: Norm | None = None) -> Layer:
-        loaded = self._matrix(weight)
-        by_library = partial(self.ops.linear, weight=loaded, bias=self.load(bias))
-        return self._fastest([Band(loaded, 0)], bias, norm, by_library)
+        operands = {"weight": self._matrix(weight), "bias": self.load(bias)}
+        layer = partial(self.ops.linear, **operands)
+        if self.compiled and weight.size > MOST_PACKED and len(weight) >= FEWEST_OUTPUTS_TRANSPOSED:
+            from fusecli.backends.compiled.linear import transposed_linear
+
+            layer = partial(transposed_linear, **operands, by_blas=layer)
+        return self._fastest([Band(operands["weight"], 0)], bias, norm, layer)
 
     def banded(self, bands: Iterable[Band], bias: np.ndarray | None, norm: Norm | None = None) -> Layer:
         loaded = [Band(self._matrix(weight), first_input) for weight, first_input in bands]
@@ -36,7 +42,7 @@ class LayerMaker:
     def _fastest(self, bands: Sequence[Band], bias: np.ndarray | None, norm: Norm | None, by_library: Layer) -> Layer:
         if norm:
             by_library = chain(by_library, self._normaliser(norm))
-        if not self.compiled or sum(band.weight.size for band in bands) > MOST_COPIED:
+        if not self.compiled or sum(band.weight.size for band in bands) > MOST_PACKED:
             return by_library
         from fusecli.backends.compiled.linear import CompiledLinear
 

@@ -10,7 +10,7 @@ from fusecli.backends.base import NORM_EPSILON, Band, Norm
 from fusecli.backends.compiled.ir import Function, Value
 from fusecli.backends.compiled.kernels import Kernel, aligned_floats, compiled, host
 from fusecli.backends.compiled.target import Panel
-from fusecli.backends.compiled.vectors import disjoint_pieces, multiply_in_spans, rows_from, sum_lanes
+from fusecli.backends.compiled.vectors import Upcoming, disjoint_pieces, multiply_in_spans, rows_from, sum_lanes
 
 _TOKENS_PER_PASS = 48  # they stay in the second-level cache while all the weights go by
 _SPAN_TERMS = 256
@@ -25,30 +25,58 @@ class CompiledLinear:
     """Gives what `by_blas` gives, and leaves to it whatever the kernel can't take."""
 
     def __init__(self, bands: Sequence[Band], bias: np.ndarray | None, norm: Norm | None, by_blas: Callable) -> None:
-        self._bands, self._hidden, self._by_blas = bands, norm.hidden if norm else 0, by_blas
-        self._outputs, self._inputs = sum(len(band.weight) for band in bands), max(band.inputs.stop for band in bands)
-        self._by_output = aligned_floats(3 * self._outputs).reshape(3, -1)
-        self._by_output[0] = 0 if bias is None else bias
-        self._by_output[1:] = (norm and norm.gain_and_shift) or [[1], [0]]
+        self._bands, self._bias, self._norm, self._by_blas = bands, bias, norm, by_blas
 
     @cached_property
-    def _prepared(self) -> Kernel | None:
-        panel = (target := host()) and target.panel
-        if not panel or any(len(band.weight) < panel.outputs for band in self._bands):
-            return None
-        weights, table = pack(self._bands, panel)
-        layer = (weights, self._by_output, table, len(table), self._outputs, self._hidden)
-        return compiled(write_linear, panel).given(*layer)
+    def _layer(self) -> "_PackedLayer | None":
+        """Made on first use, since it waits for the compiler."""
+        return _packed_layer(self._bands, self._bias, self._norm)
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        width = values.shape[-1]
-        is_plain = values.dtype == np.float32 and values.flags.carray
-        if not is_plain or not values.size or width < self._inputs or not self._prepared:
-            return self._by_blas(values)
-        tokens = values.size // width
-        result = aligned_floats(tokens * self._outputs)
-        self._prepared.run(values, result, tokens, width)
-        return result.reshape(*values.shape[:-1], self._outputs)
+        return self._layer(values) if self._layer and self._layer.takes(values) else self._by_blas(values)
+
+
+def transposed_linear(values: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, by_blas: Callable) -> np.ndarray:
+    """For weights that are too large to hold twice. (W Xᵀ)ᵀ is X Wᵀ, so the tokens are laid out instead."""
+    layer = _packed_layer([Band(values.reshape(-1, weight.shape[1]), 0)], None, None)
+    if not layer or not layer.takes(weight):
+        return by_blas(values)
+    result = np.ascontiguousarray(layer(weight).T)
+    if bias is not None:
+        result += bias
+    return result.reshape(*values.shape[:-1], len(weight))
+
+
+class _PackedLayer(NamedTuple):
+    kernel: Kernel
+    inputs: int
+    outputs: int
+
+    def takes(self, values: np.ndarray) -> bool:
+        return (
+            values.dtype == np.float32 and values.flags.carray and values.size > 0 and values.shape[-1] >= self.inputs
+        )
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        tokens = values.size // values.shape[-1]
+        result = aligned_floats(tokens * self.outputs)
+        self.kernel.run(values, result, tokens, values.shape[-1])
+        return result.reshape(*values.shape[:-1], self.outputs)
+
+
+def _packed_layer(bands: Sequence[Band], bias: np.ndarray | None, norm: Norm | None) -> _PackedLayer | None:
+    panel = (target := host()) and target.panel
+    if not panel or any(len(band.weight) < panel.outputs for band in bands):
+        return None
+    weights, table = pack(bands, panel)
+    outputs = sum(len(band.weight) for band in bands)
+    by_output = aligned_floats(3 * outputs).reshape(3, outputs)
+    by_output[0] = 0 if bias is None else bias
+    by_output[1:] = (norm and norm.gain_and_shift) or [[1], [0]]
+    kernel = compiled(write_linear, panel).given(
+        weights, by_output, table, len(table), outputs, norm.hidden if norm else 0
+    )
+    return _PackedLayer(kernel, max(band.inputs.stop for band in bands), outputs)
 
 
 def pack(bands: Sequence[Band], panel: Panel) -> Packed:
@@ -83,12 +111,15 @@ def write_linear(panel: Panel) -> Function:
         count = (tokens - first).min(_TOKENS_PER_PASS)
         with code.loop(panels) as number:
             at, first_input, inputs, first_output = ((table + number * 4 + column).load() for column in range(4))
+            next_panel, next_tokens = weights + (at + inputs * panel.outputs), values + (first + count) * width
+            upcoming = (number < panels - 1).select(next_panel, next_tokens)
             with code.loop(count, panel.tokens) as token:
                 sources = rows_from(values + first_input, width, first + token, panel.tokens, tokens)
                 targets = rows_from(result + first_output, outputs, first + token, panel.tokens, tokens)
                 for target in targets:
                     target.prefetch(panel.outputs)
-                sums = multiply_in_spans(sources, 1, [weights + at], panel.outputs, inputs, _SPAN_TERMS)
+                share = Upcoming(upcoming + token * inputs, panel.tokens)
+                sums = multiply_in_spans(sources, 1, [weights + at], panel.outputs, inputs, _SPAN_TERMS, share)
                 offset = (bias + first_output).load(panel.outputs)
                 for target, total in zip(targets, sums, strict=True):
                     target.store(total + offset)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from fusecli.backends.compiled.ir import Function, Value
 
@@ -52,18 +53,32 @@ def lanes_within(length: int, most: int) -> int:
     return 1 << (min(length, most).bit_length() - 1)
 
 
+class Upcoming(NamedTuple):
+    """Memory that a product fetches on the side, so many floats for each that a row moves on."""
+
+    start: Value
+    floats: int
+
+
 def multiply(
-    rows: Sequence[Value], stride: int, panels: Sequence[Value], lanes: int, depth: Value | int
+    rows: Sequence[Value],
+    stride: int,
+    panels: Sequence[Value],
+    lanes: int,
+    depth: Value | int,
+    upcoming: Upcoming | None = None,
 ) -> list[Value]:
     """A block of a matrix product, in registers: Σ row[k * stride] * panel[k, :lanes], for each panel and each row."""
     if isinstance(depth, int) and depth > _SPAN_TERMS:
-        return multiply_in_spans(rows, stride, panels, lanes, depth, _SPAN_TERMS)
+        return multiply_in_spans(rows, stride, panels, lanes, depth, _SPAN_TERMS, upcoming)
     code = rows[0].code
     sums = [code.constant(0, lanes=lanes)] * (len(panels) * len(rows))
     state = [code.index(0), *sums]
     with code.loop(depth * lanes, lanes, carry=state) as in_panel:
         in_row, *sums = state
         vectors = [(panel + in_panel).load(lanes) for panel in panels]
+        if upcoming:
+            (upcoming.start + in_row * upcoming.floats).prefetch(upcoming.floats, level=2)
         for i, row in enumerate(rows):
             factor = (row + in_row).load().broadcast(lanes)
             for j, vector in enumerate(vectors):
@@ -74,13 +89,20 @@ def multiply(
 
 
 def multiply_in_spans(
-    rows: Sequence[Value], stride: int, panels: Sequence[Value], lanes: int, depth: Value | int, span_terms: int
+    rows: Sequence[Value],
+    stride: int,
+    panels: Sequence[Value],
+    lanes: int,
+    depth: Value | int,
+    span_terms: int,
+    upcoming: Upcoming | None = None,
 ) -> list[Value]:
     code = rows[0].code
     sums = [code.constant(0, lanes=lanes)] * (len(panels) * len(rows))
     with code.loop(depth, span_terms, carry=sums) as first:
         rows, panels = [row + first * stride for row in rows], [panel + first * lanes for panel in panels]
-        span = multiply(rows, stride, panels, lanes, (code.index(depth) - first).min(span_terms))
+        upcoming = upcoming and upcoming._replace(start=upcoming.start + first * stride * upcoming.floats)
+        span = multiply(rows, stride, panels, lanes, (code.index(depth) - first).min(span_terms), upcoming)
         sums[:] = [total + part for total, part in zip(sums, span, strict=True)]
     return sums
 
