@@ -21,7 +21,7 @@ EPSILON = float(np.finfo(np.float32).eps)
 BLOCKINGS = ["SSE", "AVX2_ZEN", "AVX2", "AVX512", "NEON"]
 # On both sides of the ends of strips, register blocks and tiles.
 QUERY_COUNTS = [1, 0, 49, 3, 8, 9, 16, 17, 24, 33, 48, 0, 97, 5, 1, 1, 4, 5, 33]
-KEY_COUNTS = [1, 7, 40, 0, 2, 3, 95, 96, 97, 127, 128, 0, 129, 300, 8, 9, 8, 8, 1]
+KEY_COUNTS = [1, 7, 40, 0, 2, 3, 95, 96, 97, 127, 128, 0, 129, 300, 32, 33, 8, 8, 1]
 
 both_layouts = pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
 both_ways = pytest.mark.parametrize("queries", [1, MOST_PAIRS], ids=["direct", "tiled"])
@@ -247,7 +247,7 @@ def test_arguments_that_disagree_are_refused(change):
 def test_stays_inside_its_arrays_and_needs_no_clean_scratch(name, width, shared, side):
     blocking, shape = getattr(target, name), Shape(1 if shared else 3, width, shared)
     kernel = prepare(3, width, shared, jit.host()._replace(blocking=blocking))
-    for queries, keys in [(1, 1), (1, 8), (15, 127), (47, 130), (49, 5)]:
+    for queries, keys in [(1, 1), (1, MOST_PAIRS), (15, 127), (47, 130), (49, 5)]:
         call = random_call([queries], [keys], 3, width, shared)
         shapes = [call.queries.shape, (queries, 3), (queries, 3), scratch_floats(shape, blocking, keys)]
         written = [np.full(shape, np.nan, np.float32) for shape in shapes]

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from fusecli.backends.compiled.ir import Value
 from fusecli.backends.compiled.vectors import LOWEST, dot, exp2, lanes_within, pieces
 
-MOST_KEYS = 8
-MOST_PAIRS = 32  # of a query and a key
+MOST_PAIRS = 32  # of a query and a key, in a row
 _MOST_LANES = 8  # longer vectors only take longer to add up
 
 

@@ -38,7 +38,7 @@ class _Row(NamedTuple):
 
 
 def scratch_floats(shape: Shape, blocking: Blocking, most_keys: int) -> int:
-    """A tile of queries, and after it one head's keys and values."""
+    """A tile of queries, and after it one head's keys and values. A short row's scores take less than the tile."""
     gathered = 0 if shape.shared else 2 * most_keys * shape.width
     return blocking.strips * strip_offsets(shape.width, blocking)[-1] + gathered
 
@@ -58,12 +58,11 @@ def write_attention(shape: Shape, target: Target) -> Function:
         row = _Row(
             queries + at * width, keys, values, mixed + at * width, shifts + at, totals + at, query_count, key_count
         )
-        with code.when(query_count.min(key_count) > 0):
-            excess = (key_count - direct.MOST_KEYS).max(query_count * key_count - direct.MOST_PAIRS)
-            with code.when(excess < 1):
-                _by_queries(row, scratch, shape, target.blocking)
-            with code.when(excess > 0):
-                _by_tiles(row, scratch, shape, target.blocking)
+        pairs = query_count * key_count
+        with code.when(pairs > direct.MOST_PAIRS):
+            _by_tiles(row, scratch, shape, target.blocking)
+        with code.when(pairs > 0), code.when(pairs < direct.MOST_PAIRS + 1):
+            _by_queries(row, scratch, shape, target.blocking)
     return code
 
 
