@@ -188,6 +188,14 @@ def test_overflowing_arithmetic_is_an_error_that_float64_cures(everywhere):
     assert_close(output["aggregated"], reference.aggregate(scales.values(), "sum"))
 
 
+@pytest.mark.parametrize("culprit", "abcd")
+def test_an_overflow_is_blamed_on_the_feature_with_the_largest_values(culprit):
+    features = {name: np.ones((3, 4), "f4") for name in "abcd"}
+    features[culprit][2, 1] = -1e30
+    error = error_of("fuse", features, *weights_flags(random_weights([4] * 4, 16), 2, "abcd", "a"))
+    assert f"in row 2 of {culprit}, where values reach 1e+30" in " ".join(error.split())
+
+
 def test_an_overflowing_variance_never_gives_plausible_numbers(backend):
     features, weights = {name: values * 1e25 for name, values in SCALES.items()}, random_weights([4, 3], 16)
     flags = [*weights_flags(weights, 2, "ab", "a"), *backend]

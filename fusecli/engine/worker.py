@@ -49,30 +49,33 @@ class Worker(Loader):
         if is_finite[where]:
             cause = f"{value:.6g}, in row {row} of {spec.name}, overflows {spec.dtype.common_name}"
             raise InputError(cause, "Choose a wider --dtype.")
-        names = []
+        largest = {}
         for feature, steps in suspects:
-            names.append(feature.name)
-            if found := self._first_nonfinite(feature, steps):
-                what, fills_a_step = found
+            size, fills_a_step = self._largest(feature, steps)
+            if not math.isfinite(size):
                 raise InputError(
-                    f"{feature.name} holds {what} in row {row}, which reaches the result",
+                    f"{feature.name} holds {'NaN' if math.isnan(size) else 'infinity'} in row {row}, "
+                    "which reaches the result",
                     f"{nonfinite_hint(feature)} --allow-nonfinite writes the result as it is.",
                     choices=[nan_padding_choice(feature)] if fills_a_step and feature.has_steps else (),
                 )
+            largest[feature.name] = size
+        name = max(largest, key=largest.__getitem__)
         raise InputError(
-            f"the arithmetic overflows {self.arithmetic.common_name} in row {row} of {' and '.join(names[:3])}",
+            f"the arithmetic overflows {self.arithmetic.common_name} in row {row} of {name}, "
+            f"where values reach {largest[name]:.3g}",
             "Scale the features down" + (", or use --dtype float64." if self.arithmetic == F32 else "."),
         )
 
-    def _first_nonfinite(self, feature: Feature, steps: Steps) -> tuple[str, bool] | None:
-        """What it is, and whether a whole step is NaN."""
-        rows = self.rows(feature, steps, ends=())
+    def _largest(self, feature: Feature, steps: Steps) -> tuple[float, bool]:
+        """The largest magnitude, or the first that isn't finite; and whether a whole step is NaN."""
+        rows, largest = self.rows(feature, steps, ends=()), 0.0
         for span in spans_of(steps, _SCAN_ELEMENTS // feature.width):
             values = self.ops.store(rows.read(span.start, span.stop).values, F64)
-            if not np.isfinite(values).all():
-                is_nan = np.isnan(values)
-                return "NaN" if is_nan.any() else "infinity", bool(is_nan.all(-1).any())
-        return None
+            largest = float(np.abs(values).max(initial=largest))
+            if not math.isfinite(largest):
+                return largest, bool(np.isnan(values).all(-1).any())
+        return largest, False
 
 
 def nonfinite_hint(feature: Feature) -> str:
