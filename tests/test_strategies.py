@@ -165,3 +165,8 @@ def test_the_strategy_that_is_chosen_is_among_those_tested(rows, features, hidde
 def test_the_shortcut_that_pays_is_chosen(tokens, widths, hidden, expected):
     strategy = cheapest(Sizes(100_000, tokens, widths, hidden, 8, True, has_one_key=tokens[1] == 1))
     assert {name: getattr(strategy, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(("heads", "absorbs"), [(4, True), (8, True), (16, False), (256, False)])
+def test_pooled_keys_are_not_absorbed_into_narrow_heads(heads, absorbs):
+    assert cheapest(Sizes(50_000, (1, 1, 1), (512, 512, 512), 256, heads, True)).absorb == absorbs

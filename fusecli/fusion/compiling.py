@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from fusecli.backends.base import Backend
 from fusecli.base.dtypes import F32, DType
+from fusecli.fusion.shortcuts.cost import COMPILING, product_calls
 from fusecli.fusion.shortcuts.strategy import Sizes, Strategy, head_width
 
-ATTENTION_PAYS_AT_FLOPS = 4e9
+ATTENTION_PAYS_AT_FLOPS = 2 * COMPILING
 LINEAR_PAYS_AT_FLOPS = 2e10
 
 
@@ -23,18 +24,17 @@ def start_compiling(
     """Those that pay, which are compiled in the background from now on. Only attention has a `strategy`."""
     if backend.name != "numpy" or arithmetic != F32:
         return Kernels()
-    attention, attention_flops = None, 0
+    attention, attention_flops, attention_pays = None, 0, False
     if strategy and not strategy.one_key:
         width, pairs = head_width(strategy, sizes), sizes.tokens[0] * sum(sizes.tokens[1:])
-        attention_flops = 4 * sizes.heads * width * pairs * sizes.rows
         attention = (sizes.tokens[0], sizes.heads, width, strategy.absorb)
+        attention_flops = 4 * sizes.heads * width * pairs * sizes.rows
+        attention_pays = (attention_flops + 2 * product_calls(strategy, sizes)) * jobs >= ATTENTION_PAYS_AT_FLOPS
     # Most of the cost is loading the compiler, which the second kernel gets for nothing.
-    attention_pays = attention_flops * jobs >= ATTENTION_PAYS_AT_FLOPS
     linear = (flops - attention_flops) * jobs >= LINEAR_PAYS_AT_FLOPS / (3 if attention_pays else 1)
     if not (linear or attention_pays):
-        attention = None
-    if linear or attention:
-        _compile_in_background(linear, attention)
+        return Kernels()
+    _compile_in_background(linear, attention)
     return Kernels(linear, bool(attention))
 
 

@@ -8,9 +8,13 @@ from fusecli.fusion.shortcuts.strategy import Sizes, Strategy, code_widths, head
 # Preparing weights is done in float64 on one thread, and factoring is slower still.
 _PREPARE = 6
 _FACTOR = 40
-_SMALL_PRODUCT = 1.3  # attention's products, and those made head by head
+_SMALL_PRODUCT = 1.3  # attention's
+_PRODUCT_BY_HEAD = 1.15
 _PRODUCT_CALL = 8000
 _ELEMENT_PASS = 15
+# Products for narrower heads are bound by memory, at this cost for each element of a head's query or mixture.
+_NARROW_HEAD, _NARROW_HEAD_ELEMENT = 32, 64
+COMPILING = 2e9
 _MOST_TRIALS = 16
 
 
@@ -44,6 +48,11 @@ def cost(strategy: Strategy, sizes: Sizes) -> float:
         return stages.encoding() + stages.residual() + stages.only_value()
     projections = stages.absorbed_projections() if strategy.absorb else stages.projections()
     return stages.encoding() + stages.residual() + projections + stages.attention()
+
+
+def product_calls(strategy: Strategy, sizes: Sizes) -> int:
+    """What attention pays to start its many small products, which the compiled kernel doesn't."""
+    return sizes.rows * (1 if strategy.absorb else sizes.heads) * 3 * _PRODUCT_CALL
 
 
 class _Stages:
@@ -88,17 +97,17 @@ class _Stages:
         to_common_width = sum(count * expansion for count, expansion in keys) if len(self._counts) > 2 else 0
         before = _two_maps(queries, (code + width) * hidden, code * heads * width, hidden // heads, merge_query)
         after = _two_maps(queries, (width + hidden) * hidden, heads * width * hidden, hidden // heads, merge_output)
-        return to_common_width + before + after
+        maps_by_head = 2 - merge_query - merge_output if hidden // heads < _NARROW_HEAD else 0
+        return to_common_width + before + after + maps_by_head * queries * heads * width * _NARROW_HEAD_ELEMENT
 
     def attention(self) -> float:
         sizes, width = self._sizes, head_width(self._strategy, self._sizes)
         queries, keys = self._counts[0] * sizes.heads, sum(sizes.tokens[1:])
         scores_and_mixing = queries * width * (2 * keys * _SMALL_PRODUCT + 3 * _ELEMENT_PASS)
         softmax = queries * keys * 2 * _ELEMENT_PASS
-        calls = sizes.rows * (1 if self._strategy.absorb else sizes.heads) * 3 * _PRODUCT_CALL
-        return scores_and_mixing + softmax + calls
+        return scores_and_mixing + softmax + min(product_calls(self._strategy, sizes), COMPILING)
 
 
 def _two_maps(tokens: int, apart: int, merged: int, inner_width: int, merge: bool) -> float:
     """`apart` and `merged` are the weights that a token meets."""
-    return (tokens + _PREPARE * inner_width) * merged if merge else tokens * apart * _SMALL_PRODUCT
+    return (tokens + _PREPARE * inner_width) * merged if merge else tokens * apart * _PRODUCT_BY_HEAD
