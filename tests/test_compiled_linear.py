@@ -115,7 +115,7 @@ def test_every_strategy_gives_the_definition(kind, factored, layers_compiled, mo
 
 @pytest.mark.parametrize("rows", [1, 9], ids=["too few tokens for the kernel", "enough"])
 def test_weights_too_large_to_copy_give_the_definition(rows, layers_compiled, monkeypatch):
-    monkeypatch.setattr(layers, "MOST_PACKED", 0)
+    monkeypatch.setattr(layers, "MOST_COPIED", 0)
     monkeypatch.setattr(layers, "FEWEST_OUTPUTS_TRANSPOSED", 0)
     monkeypatch.setattr(plan, "cheapest", lambda sizes: Strategy((False, False)))
     features, weights = random_tensors(a=(rows, 5, 70), b=(rows, 11, 150)), random_weights([70, 150], 132)

@@ -1,4 +1,4 @@
-"""The NumPy backend stays under 300 MB, whatever the size of the input and the number of cores."""
+"""The NumPy backend stays under 300 MB beyond the weights, whatever the size of the input and the number of cores."""
 
 import json
 import math
@@ -34,6 +34,7 @@ JOBS = {
         "fuse --hidden-dim 256 --attention",
         {"a": (200, 1, 8), "b": (200, 1024, 8), "c": (200, 1024, 8)},
     ),
+    "wide-weights": ("fuse --hidden-dim 2048 --heads 32", {f"x{i}": (260, 2048) for i in range(6)}),
     "many-features": (FUSE, {f"pad_{i}_x": (2, 2, 4) for i in range(4000)}),
     "many-tokens": ("fuse --hidden-dim 128", {"a": (1024, 196, 192), "b": (1024, 64, 768)}),
 }
@@ -59,4 +60,6 @@ def test_peak_memory(job):
     for name in ("in.safetensors", "out.safetensors"):  # pytest would keep them
         Path(name).unlink(missing_ok=True)
     assert done.returncode == 0, done.stderr
-    assert int(done.stdout) * 1024 < 300e6
+    hidden = int(arguments[arguments.index("--hidden-dim") + 1]) if "--hidden-dim" in arguments else 0
+    weight_bytes = 4 * hidden * (4 * hidden + sum(shape[-1] for shape in shapes.values()))
+    assert int(done.stdout) * 1024 - weight_bytes < 300e6

@@ -41,6 +41,7 @@ class Schedule(NamedTuple):
     run: Callable[[Any, Worker], None]
     held_elements: int  # by one worker
     findings: Callable[[], Any] | None = None  # what the finished job has to report beside its result
+    shared_elements: int = 0  # held once for all workers
 
 
 class Description(NamedTuple):

@@ -36,7 +36,8 @@ def stream(plan: Plan, backend: Backend, writer: Writer, threads: int, progress:
         with backend.lane() as ops:
             schedule.run(first_blocks[0], Worker(ops, plan.arithmetic, writer, allow_nonfinite, None))
     else:
-        affordable = backend.budget.total_bytes // (schedule.held_elements * plan.arithmetic.itemsize)
+        spare_elements = backend.budget.total_bytes // plan.arithmetic.itemsize - schedule.shared_elements
+        affordable = spare_elements // schedule.held_elements
         make_worker = partial(Worker, arithmetic=plan.arithmetic, writer=writer, allow_nonfinite=allow_nonfinite)
         block_threads = _BlockThreads(schedule, first_blocks, backend, make_worker, progress)
         del first_blocks  # a block may hold what was computed for it, which must go when it is done

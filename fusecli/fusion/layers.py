@@ -12,14 +12,22 @@ from fusecli.fusion.formula import Layer, TokenLayers, chain, unchanged
 from fusecli.fusion.model import Model
 from fusecli.fusion.weights import Weights, mlp_layers
 
-MOST_COPIED = 1 << 21  # elements of a matrix that may be held a second time
-MOST_PACKED = 1 << 22  # the same for the compiled kernel, which gains more by it
+# Elements that may be held a second time, in a form that is faster to use: of one matrix, and of all.
+MOST_COPIED, MOST_COPIED_IN_ALL = 1 << 22, 3 << 22
 FEWEST_OUTPUTS_TRANSPOSED = 1536  # fewer don't repay laying out the tokens
+_MOST_INPUTS_CENTRED = 2048  # beside a product of more, subtracting the outputs' mean costs little
 
 
 class LayerMaker:
     def __init__(self, ops: Lane, dtype: DType, compiled: bool = False) -> None:
         self.ops, self.dtype, self.compiled = ops, dtype, compiled
+        self._copied = 0
+
+    def _may_copy(self, elements: int) -> bool:
+        """If so, they are counted as copied."""
+        fits = elements <= min(MOST_COPIED, MOST_COPIED_IN_ALL - self._copied)
+        self._copied += elements if fits else 0
+        return fits
 
     def load(self, values: np.ndarray | None, order: Literal["C", "K"] = "C") -> Array:
         if values is None:
@@ -27,30 +35,31 @@ class LayerMaker:
         return self.ops.load(values.astype(self.dtype.storage, order, copy=False), self.dtype, self.dtype)
 
     def linear(self, weight: np.ndarray, bias: np.ndarray | None = None, norm: Norm | None = None) -> Layer:
-        operands = {"weight": self._matrix(weight), "bias": self.load(bias)}
-        layer = partial(self.ops.linear, **operands)
-        if self.compiled and weight.size > MOST_PACKED and len(weight) >= FEWEST_OUTPUTS_TRANSPOSED:
-            from fusecli.backends.compiled.linear import transposed_linear
-
-            layer = partial(transposed_linear, **operands, by_blas=layer)
-        return self._fastest([Band(operands["weight"], 0)], bias, norm, layer)
+        loaded = self._matrix(weight)
+        return self._fastest(
+            [Band(loaded, 0)], bias, norm, partial(self.ops.linear, weight=loaded, bias=self.load(bias))
+        )
 
     def banded(self, bands: Iterable[Band], bias: np.ndarray | None, norm: Norm | None = None) -> Layer:
         loaded = [Band(self._matrix(weight), first_input) for weight, first_input in bands]
         return self._fastest(loaded, bias, norm, partial(self.ops.banded, bands=loaded, bias=self.load(bias)))
 
     def _fastest(self, bands: Sequence[Band], bias: np.ndarray | None, norm: Norm | None, by_library: Layer) -> Layer:
-        if norm:
-            by_library = chain(by_library, self._normaliser(norm))
-        if not self.compiled or sum(band.weight.size for band in bands) > MOST_PACKED:
-            return by_library
-        from fusecli.backends.compiled.linear import CompiledLinear
+        normalise = self._normaliser(norm) if norm else unchanged
+        if self.compiled:
+            from fusecli.backends.compiled.linear import CompiledLinear, transposed_linear
 
-        return CompiledLinear(bands, bias, norm, by_library)
+            if self._may_copy(sum(band.weight.size for band in bands)):
+                return CompiledLinear(bands, bias, norm, chain(by_library, normalise))
+            if len(bands) == 1 and len(bands[0].weight) >= FEWEST_OUTPUTS_TRANSPOSED:
+                by_library = partial(
+                    transposed_linear, weight=bands[0].weight, bias=self.load(bias), by_blas=by_library
+                )
+        return chain(by_library, normalise)
 
     def _matrix(self, weight: np.ndarray) -> Array:
         # BLAS is a little faster with the inputs' axis outermost.
-        return self.load(weight.T, "C" if weight.size <= MOST_COPIED and not self.compiled else "K").T
+        return self.load(weight.T, "C" if not self.compiled and self._may_copy(weight.size) else "K").T
 
     def _normaliser(self, norm: Norm) -> Layer:
         """It works in place, so it must follow a layer that makes a new array."""
@@ -69,20 +78,22 @@ class LayerMaker:
 
     def encoder(self, weights: Weights, feature: int) -> Layer:
         """A feature's projection, and its LayerNorm if it has one."""
-        projection = weights.affine(f"projections.{feature}")
+        weight, bias = weights.affine(f"projections.{feature}")
         if not weights.norm:
-            return self.linear(*projection)
+            return self.linear(weight, bias)
         norm = Norm(weights.hidden, weights.affine(f"norms.{feature}"))
-        return self.linear(*centred(*projection, self.dtype.storage), norm)
+        if weight.shape[1] <= _MOST_INPUTS_CENTRED and self._may_copy(weight.size):
+            return self.linear(*centred(weight, bias, self.dtype.storage), norm)
+        return chain(self.linear(weight, bias), _less_mean, self._normaliser(norm))
 
     def post_norm(self, weights: Weights) -> Layer:
         if "post_norm.weight" not in weights.tensors:
             return unchanged
+        return chain(_less_mean, self._normaliser(Norm(weights.hidden, weights.affine("post_norm"))))
 
-        def centre(values: Array) -> Array:
-            return values - (values.sum(-1) / weights.hidden)[..., None]
 
-        return chain(centre, self._normaliser(Norm(weights.hidden, weights.affine("post_norm"))))
+def _less_mean(values: Array) -> Array:
+    return values - (values.sum(-1) / values.shape[-1])[..., None]
 
 
 def centred(weight: np.ndarray, bias: np.ndarray, storage: str) -> tuple[np.ndarray, np.ndarray]:

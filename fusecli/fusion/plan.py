@@ -14,7 +14,7 @@ from fusecli.files.writer import TensorSpec
 from fusecli.fusion.attention_blocks import AttentionBlocks
 from fusecli.fusion.compiling import start_compiling
 from fusecli.fusion.head import head_specs
-from fusecli.fusion.layers import LayerMaker, token_layers
+from fusecli.fusion.layers import MOST_COPIED_IN_ALL, LayerMaker, token_layers
 from fusecli.fusion.model import Checkpoint, Design, Model
 from fusecli.fusion.outputs import Outputs
 from fusecli.fusion.pairing import read_features, with_query_named
@@ -177,6 +177,11 @@ class FusionPlan(Plan):
         return notes
 
     def schedule(self, backend: Backend) -> Schedule:
+        parameters = sum(values.size for values in self.model.weights.tensors.values())
+        schedule, copies = self._blocks(backend).schedule(), min(2 * parameters, MOST_COPIED_IN_ALL)
+        return schedule._replace(shared_elements=schedule.shared_elements + copies)
+
+    def _blocks(self, backend: Backend) -> TokenBlocks | AttentionBlocks:
         model, fusion = self.model, self.fusion
         strategy = cheapest(self.sizes) if model.attends else None
         kernels = start_compiling(self.flops, self.sizes, strategy, backend, self.arithmetic, fusion.jobs)
@@ -190,7 +195,7 @@ class FusionPlan(Plan):
 
         if strategy is None:
             layers = on_backend(None, lambda make: token_layers(model, make))
-            return TokenBlocks(self, model, self.targets, layers, backend.budget).schedule()
+            return TokenBlocks(self, model, self.targets, layers, backend.budget)
         attention_layers = on_backend((model.query, strategy), lambda make: prepare(model, strategy, make))
         return AttentionBlocks(
             self,
@@ -202,4 +207,4 @@ class FusionPlan(Plan):
             backend.budget,
             kernels.attention,
             fusion.heat_map,
-        ).schedule()
+        )

@@ -15,7 +15,8 @@ class Tiling(NamedTuple):
     query_span: int  # the most tokens of one row that are held at once
     key_span: int
     kept_keys: int  # the most keys of one row that are encoded once for all its spans of queries
-    held: int
+    held: int  # by each worker
+    shared: int  # by all of them together
 
 
 def choose_tiling(sizes: Sizes, strategy: Strategy, budget: Budget, compiled: bool, weights_per_query: int) -> Tiling:
@@ -30,5 +31,7 @@ def choose_tiling(sizes: Sizes, strategy: Strategy, budget: Budget, compiled: bo
     key_span = min(2 * budget.tokens if compiled else budget.tokens // 2, max(fewest, budget.block // per_key))
     kept_keys, keys = 4 * budget.block // encoded_key, sum(sizes.tokens[1:])
     in_flight = max(budget.block, query_span * per_query + key_span * per_key)
-    held = 3 * in_flight // 2 + budget.scores + (keys * encoded_key if key_span < keys <= kept_keys else 0)
-    return Tiling(per_query, per_key, query_span, key_span, kept_keys, held)
+    # The blocks of a row share its kept keys, and one row's last blocks run beside the next one's first.
+    kept, blocks_per_row = keys * encoded_key if key_span < keys <= kept_keys else 0, -(-sizes.tokens[0] // query_span)
+    held = 3 * in_flight // 2 + budget.scores + kept // max(1, blocks_per_row)
+    return Tiling(per_query, per_key, query_span, key_span, kept_keys, held, kept)

@@ -8,10 +8,11 @@ import numpy as np
 from fusecli.backends.base import Band, Norm
 from fusecli.base.slicing import cut
 from fusecli.fusion.formula import Layer
-from fusecli.fusion.layers import MOST_COPIED, LayerMaker
+from fusecli.fusion.layers import LayerMaker
 from fusecli.fusion.shortcuts.strategy import triangle_strips
 
 _FINE_STRIP = 32
+_WIDENED_AT_ONCE = 1 << 21  # elements
 
 
 class Map(NamedTuple):
@@ -34,7 +35,7 @@ class Map(NamedTuple):
         blocks = self.weight.reshape(-1, *self.weight.shape[-2:])
         product = np.empty((*blocks.shape[:2], columns.shape[1]))
         for block, part, into in zip(blocks, np.split(columns, len(blocks)), product, strict=True):
-            for rows in cut(len(block), MOST_COPIED // block.shape[1]):
+            for rows in cut(len(block), _WIDENED_AT_ONCE // block.shape[1]):
                 np.matmul(block[rows], part, out=into[rows], dtype="f8")
         return product.reshape(-1, columns.shape[1])
 
