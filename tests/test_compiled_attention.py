@@ -191,13 +191,15 @@ def test_a_row_is_the_same_alone(shared):
 
 @pytest.mark.parametrize("name", BLOCKINGS)
 @both_layouts
-def test_the_kernel_for_few_queries_gives_the_same_values(name, shared):
+def test_a_kernel_fitted_to_the_queries_gives_the_same_values(name, shared):
     call, usual = (
         random_call(QUERY_COUNTS, KEY_COUNTS, shared=shared),
         jit.host()._replace(blocking=getattr(target, name)),
     )
     assert usual.for_queries(8) != usual == usual.for_queries(9)
-    assert_identical(attend(*call, blocking=usual.for_queries(8).blocking), attend(*call, blocking=usual.blocking))
+    for count in (8, 4096):
+        fitted = usual.for_queries(count).blocking
+        assert_identical(attend(*call, blocking=fitted), attend(*call, blocking=usual.blocking))
 
 
 @pytest.mark.parametrize("keys", [0, 2, 40])

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from fusecli.backends.compiled.ir import Value
 
 _WIDEST = 128  # a wider head is a stream of its own
-_MOST_TOKENS = 512  # more would push each other out of the cache
 
 
 class Lookahead:
@@ -22,7 +21,7 @@ class Lookahead:
         """The last head is followed by the next row's first."""
         start = (head < heads - 1).select((head + 1) * self._width, self._count * self._stride)
         self._next.store(start)
-        self._stop.store(start + self._count.min(_MOST_TOKENS) * self._stride)
+        self._stop.store(start + self._count * self._stride)
 
     def advance(self, tokens: int) -> None:
         if self._width > _WIDEST:

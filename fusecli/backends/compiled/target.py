@@ -15,12 +15,13 @@ class Blocking(NamedTuple):
 
 
 SSE = Blocking(lanes=4, strips=2, rows=4)
-# Eight sums keep Zen's multipliers busy. Haswell's take a cycle longer, and need ten.
+# Eight sums nearly keep Zen's multipliers busy, in a tile that short rows fill. Haswell's take a cycle longer, and need ten.
 AVX2_ZEN = Blocking(lanes=8, strips=2, rows=4)
 AVX2 = Blocking(lanes=8, strips=3, rows=4)
 AVX512 = Blocking(lanes=16, strips=4, rows=4, tile_keys=96)
 NEON = Blocking(lanes=4, strips=4, rows=4)
 _FEW_QUERIES = 8
+_MANY_QUERIES = 512
 
 
 class Panel(NamedTuple):
@@ -43,7 +44,9 @@ class Target(NamedTuple):
         return "+f16c" in self.features.split(",") or self.blocking == NEON
 
     def for_queries(self, count: int) -> "Target":
-        """For rows of at most so many queries. They get the same values, from a smaller kernel with no idle lanes."""
+        """For rows of about so many queries. The values are the same, and only the tile of queries is fitted."""
+        if count >= _MANY_QUERIES and self.blocking == AVX2_ZEN and "+fma" in self.features.split(","):
+            return self._replace(blocking=AVX2)
         if count > _FEW_QUERIES:
             return self
         lanes = min(self.blocking.lanes, _FEW_QUERIES)
