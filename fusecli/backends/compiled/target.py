@@ -15,7 +15,7 @@ class Blocking(NamedTuple):
 
 
 SSE = Blocking(lanes=4, strips=2, rows=4)
-# Eight sums nearly keep Zen's multipliers busy, in a tile that short rows fill. Haswell's take a cycle longer, and need ten.
+# Eight sums nearly keep Zen's multipliers busy, in a tile that short rows fill. Haswell's are slower, and need ten.
 AVX2_ZEN = Blocking(lanes=8, strips=2, rows=4)
 AVX2 = Blocking(lanes=8, strips=3, rows=4)
 AVX512 = Blocking(lanes=16, strips=4, rows=4, tile_keys=96)
