@@ -21,12 +21,12 @@ _MOST_INPUTS_CENTRED = 2048  # beside a product of more, subtracting the outputs
 class LayerMaker:
     def __init__(self, ops: Lane, dtype: DType, compiled: bool = False) -> None:
         self.ops, self.dtype, self.compiled = ops, dtype, compiled
-        self._copied = 0
+        self.copied = 0  # elements
 
     def _may_copy(self, elements: int) -> bool:
         """If so, they are counted as copied."""
-        fits = elements <= min(MOST_COPIED, MOST_COPIED_IN_ALL - self._copied)
-        self._copied += elements if fits else 0
+        fits = elements <= min(MOST_COPIED, MOST_COPIED_IN_ALL - self.copied)
+        self.copied += elements if fits else 0
         return fits
 
     def load(self, values: np.ndarray | None, order: Literal["C", "K"] = "C") -> Array:
@@ -58,6 +58,8 @@ class LayerMaker:
         return chain(by_library, normalise)
 
     def _matrix(self, weight: np.ndarray) -> Array:
+        if weight.itemsize > self.dtype.itemsize:  # a shortcut's product, which is held beside the weights in any case
+            self.copied += weight.size
         # BLAS is a little faster with the inputs' axis outermost.
         return self.load(weight.T, "C" if not self.compiled and self._may_copy(weight.size) else "K").T
 

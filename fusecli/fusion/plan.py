@@ -14,7 +14,7 @@ from fusecli.files.writer import TensorSpec
 from fusecli.fusion.attention_blocks import AttentionBlocks
 from fusecli.fusion.compiling import start_compiling
 from fusecli.fusion.head import head_specs
-from fusecli.fusion.layers import MOST_COPIED_IN_ALL, LayerMaker, token_layers
+from fusecli.fusion.layers import LayerMaker, token_layers
 from fusecli.fusion.model import Checkpoint, Design, Model
 from fusecli.fusion.outputs import Outputs
 from fusecli.fusion.pairing import read_features, with_query_named
@@ -177,34 +177,34 @@ class FusionPlan(Plan):
         return notes
 
     def schedule(self, backend: Backend) -> Schedule:
-        parameters = sum(values.size for values in self.model.weights.tensors.values())
-        schedule, copies = self._blocks(backend).schedule(), min(2 * parameters, MOST_COPIED_IN_ALL)
-        return schedule._replace(shared_elements=schedule.shared_elements + copies)
-
-    def _blocks(self, backend: Backend) -> TokenBlocks | AttentionBlocks:
         model, fusion = self.model, self.fusion
         strategy = cheapest(self.sizes) if model.attends else None
         kernels = start_compiling(self.flops, self.sizes, strategy, backend, self.arithmetic, fusion.jobs)
 
-        def on_backend(key: object, make_layers: Callable[[LayerMaker], T]) -> T:
-            def make() -> T:
+        def on_backend(key: object, make_layers: Callable[[LayerMaker], T]) -> tuple[T, int]:
+            """The layers, and the elements that they hold beside the weights."""
+
+            def make() -> tuple[T, int]:
                 with backend.lane() as ops:
-                    return make_layers(LayerMaker(ops, self.arithmetic, kernels.linear))
+                    maker = LayerMaker(ops, self.arithmetic, kernels.linear)
+                    return make_layers(maker), maker.copied
 
             return fusion.prepared((backend, self.arithmetic, model.weights, kernels.linear, key), make)
 
         if strategy is None:
-            layers = on_backend(None, lambda make: token_layers(model, make))
-            return TokenBlocks(self, model, self.targets, layers, backend.budget)
-        attention_layers = on_backend((model.query, strategy), lambda make: prepare(model, strategy, make))
-        return AttentionBlocks(
-            self,
-            model,
-            self.targets,
-            attention_layers,
-            strategy,
-            self.sizes,
-            backend.budget,
-            kernels.attention,
-            fusion.heat_map,
-        )
+            layers, copied = on_backend(None, lambda make: token_layers(model, make))
+            schedule = TokenBlocks(self, model, self.targets, layers, backend.budget).schedule()
+        else:
+            attention_layers, copied = on_backend((model.query, strategy), lambda make: prepare(model, strategy, make))
+            schedule = AttentionBlocks(
+                self,
+                model,
+                self.targets,
+                attention_layers,
+                strategy,
+                self.sizes,
+                backend.budget,
+                kernels.attention,
+                fusion.heat_map,
+            ).schedule()
+        return schedule._replace(shared_elements=schedule.shared_elements + copied)
