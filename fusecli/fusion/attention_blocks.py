@@ -27,6 +27,7 @@ from fusecli.rows.steps import Steps
 
 # Rounding grows with the number of sums added up, so past this many spans they are kept in float64.
 _SPANS_IN_FLOAT32 = 32
+_UNBOUNDED = 1 << 32  # steps of a row whose length is not stored in the header
 
 
 class _EncodedKeys:
@@ -80,7 +81,7 @@ class AttentionBlocks:
         self._keys = [plan.features[i] for i in self._key_positions]
         self._weights_writer = None
         # Where each key feature's tokens are among the attention weights. Otherwise only their order matters.
-        self._key_lengths = [key.reader.steps or 1 << 32 for key in self._keys]
+        self._key_lengths = [key.reader.steps or _UNBOUNDED for key in self._keys]
         if outputs.attention or heat_map:
             self._key_lengths = [key.reader.longest for key in self._keys]
             names = [key.name for key in self._keys]
@@ -88,9 +89,9 @@ class AttentionBlocks:
                 self._query.reader.longest, dict(zip(names, self._key_lengths, strict=True)), heat_map
             )
             self._weights_writer = WeightsWriter(outputs, stats, sum(self._key_lengths))
-        self._tiling = choose_tiling(
-            sizes, strategy, budget, compiled, sum(self._key_lengths) if self._weights_writer else 0
-        )
+        weights_per_query = sum(self._key_lengths) if self._weights_writer else 0
+        longest = [self._query.reader.steps or _UNBOUNDED, *self._key_lengths]
+        self._tiling = choose_tiling(sizes, strategy, budget, compiled, weights_per_query, longest)
 
     def schedule(self) -> Schedule:
         chunks = whole_samples(chunks_of(self._features, self._budget.block), self._model, self._query.frames)

@@ -1,5 +1,6 @@
 """How an attention fusion is cut to fit a backend's budget. Sizes count elements."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusecli.backends.base import Budget
@@ -19,7 +20,10 @@ class Tiling(NamedTuple):
     shared: int  # by all of them together
 
 
-def choose_tiling(sizes: Sizes, strategy: Strategy, budget: Budget, compiled: bool, weights_per_query: int) -> Tiling:
+def choose_tiling(
+    sizes: Sizes, strategy: Strategy, budget: Budget, compiled: bool, weights_per_query: int, longest: Sequence[int]
+) -> Tiling:
+    """`longest` bounds a row's tokens, for each feature as in `sizes`."""
     width = head_width(strategy, sizes)
     encoded_key = width if strategy.absorb else 2 * sizes.hidden
     is_code_kept = strategy.absorb and len(sizes.widths) == 2  # else a token is made on the way
@@ -30,8 +34,11 @@ def choose_tiling(sizes: Sizes, strategy: Strategy, budget: Budget, compiled: bo
     # BLAS adds one key after another, so its rounding grows with the span. The compiled kernel's doesn't.
     key_span = min(2 * budget.tokens if compiled else budget.tokens // 2, max(fewest, budget.block // per_key))
     kept_keys, keys = 4 * budget.block // encoded_key, sum(sizes.tokens[1:])
-    in_flight = max(budget.block, query_span * per_query + key_span * per_key)
+    most_queries, *most_keys = (max(tokens, fewest) for tokens in longest)
+    spans = min(query_span, most_queries) * per_query + min(key_span, sum(most_keys)) * per_key
+    in_flight = max(budget.block, spans)
     # The blocks of a row share its kept keys, and one row's last blocks run beside the next one's first.
     kept, blocks_per_row = keys * encoded_key if key_span < keys <= kept_keys else 0, -(-sizes.tokens[0] // query_span)
-    held = 3 * in_flight // 2 + budget.scores + kept // max(1, blocks_per_row)
+    temporaries = in_flight // 2 + in_flight * sizes.hidden // per_query  # the second is the residual's
+    held = in_flight + temporaries + budget.scores + kept // max(1, blocks_per_row)
     return Tiling(per_query, per_key, query_span, key_span, kept_keys, held, kept)
