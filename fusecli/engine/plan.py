@@ -42,6 +42,7 @@ class Schedule(NamedTuple):
     held_elements: int  # by one worker
     findings: Callable[[], Any] | None = None  # what the finished job has to report beside its result
     shared_elements: int = 0  # held once for all workers
+    compiler_bytes: int = 0  # what making its kernels may take
 
 
 class Description(NamedTuple):

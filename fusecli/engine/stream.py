@@ -36,13 +36,18 @@ def stream(plan: Plan, backend: Backend, writer: Writer, threads: int, progress:
         with backend.lane() as ops:
             schedule.run(first_blocks[0], Worker(ops, plan.arithmetic, writer, allow_nonfinite, None))
     else:
-        spare_elements = backend.budget.total_bytes // plan.arithmetic.itemsize - schedule.shared_elements
-        affordable = spare_elements // schedule.held_elements
+        affordable = _affordable_workers(schedule, backend.budget.total_bytes, plan.arithmetic.itemsize)
         make_worker = partial(Worker, arithmetic=plan.arithmetic, writer=writer, allow_nonfinite=allow_nonfinite)
         block_threads = _BlockThreads(schedule, first_blocks, backend, make_worker, progress)
         del first_blocks  # a block may hold what was computed for it, which must go when it is done
         block_threads.run(min(threads, affordable, backend.budget.workers))
     return schedule.findings and schedule.findings()
+
+
+def _affordable_workers(schedule: Schedule, total_bytes: int, itemsize: int) -> int:
+    spare_bytes, worker_bytes = total_bytes - schedule.shared_elements * itemsize, schedule.held_elements * itemsize
+    # The compiler's share is a worst case, which isn't worth the second worker.
+    return max((spare_bytes - schedule.compiler_bytes) // worker_bytes, min(2, spare_bytes // worker_bytes))
 
 
 def copy_columns(columns: Sequence[Column], writer: Writer) -> None:
