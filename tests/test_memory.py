@@ -35,7 +35,7 @@ JOBS = {
         {"a": (200, 1, 8), "b": (200, 1024, 8), "c": (200, 1024, 8)},
     ),
     "narrow-tokens": ("fuse --hidden-dim 512 --heads 8", {"a": (8000, 32, 64), "b": (8000, 64, 32)}),
-    "wide-weights": ("fuse --hidden-dim 2048 --heads 32", {f"x{i}": (130, 2048) for i in range(6)}),
+    "wide-weights": ("fuse --hidden-dim 2048 --heads 4", {f"x{i}": (260, 2048) for i in range(6)}),
     "many-features": (FUSE, {f"pad_{i}_x": (2, 2, 4) for i in range(4000)}),
     "many-tokens": ("fuse --hidden-dim 128", {"a": (1024, 196, 192), "b": (1024, 64, 768)}),
 }
