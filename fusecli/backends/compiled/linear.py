@@ -33,13 +33,15 @@ class CompiledLinear:
         return _packed_layer(self._bands, self._bias, self._norm)
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        return self._layer(values) if self._layer and self._layer.takes(values) else self._by_blas(values)
+        if _is_plain(values) and self._layer and values.shape[-1] >= self._layer.inputs:
+            return self._layer(values)
+        return self._by_blas(values)
 
 
 def transposed_linear(values: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, by_blas: Callable) -> np.ndarray:
     """For weights that are too large to hold twice. (W Xᵀ)ᵀ is X Wᵀ, so the tokens are laid out instead."""
-    layer = _packed_layer([Band(values.reshape(-1, weight.shape[1]), 0)], None, None)
-    if not layer or not layer.takes(weight):
+    layer = _is_plain(weight) and _packed_layer([Band(values.reshape(-1, weight.shape[1]), 0)], None, None)
+    if not layer:
         return by_blas(values)
     result = np.ascontiguousarray(layer(weight).T)
     if bias is not None:
@@ -47,15 +49,14 @@ def transposed_linear(values: np.ndarray, weight: np.ndarray, bias: np.ndarray |
     return result.reshape(*values.shape[:-1], len(weight))
 
 
+def _is_plain(values: np.ndarray) -> bool:
+    return values.dtype == np.float32 and values.flags.carray and values.size > 0
+
+
 class _PackedLayer(NamedTuple):
     kernel: Kernel
     inputs: int
     outputs: int
-
-    def takes(self, values: np.ndarray) -> bool:
-        return (
-            values.dtype == np.float32 and values.flags.carray and values.size > 0 and values.shape[-1] >= self.inputs
-        )
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         tokens = values.size // values.shape[-1]
