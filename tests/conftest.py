@@ -2,10 +2,11 @@
 
 import io
 import json
+import os
 import re
 import subprocess
 import sys
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -74,6 +75,20 @@ def spawn(*arguments, status=0, **options):
     """Run the command line as a process of its own; `options` go to subprocess.run."""
     done = subprocess.run([*FUSECLI, *map(str, arguments)], capture_output=True, timeout=120, **options)
     return _checked(Ran(done.returncode, done.stdout.decode(errors="surrogateescape"), done.stderr.decode()), status)
+
+
+def watch(command, stream, terminal=True, **variables):
+    """All that a command writes to "stdout" or "stderr", when that is a terminal or else a pipe."""
+    screen, device = os.openpty() if terminal else os.pipe()
+    streams = {"stdout": subprocess.DEVNULL, stream: device}
+    with subprocess.Popen(command, env=os.environ | variables, **streams) as process:
+        os.close(device)
+        shown = b""
+        with open(screen, "rb", 0) as reader, suppress(OSError):  # a closed terminal gives an error, not an end
+            while piece := reader.read(4096):
+                shown += piece
+    assert process.returncode == 0
+    return shown
 
 
 @pytest.fixture(autouse=True)

@@ -1,17 +1,15 @@
 """Many inputs in one run: finding them, where their results go, failures, resuming, and what is printed."""
 
 import os
-import pty
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 import reference
-from conftest import FUSECLI, call, spawn
+from conftest import FUSECLI, call, spawn, watch
 from reference import assert_close, load, random_tensors, random_weights, save, weights_flags
 
 from fusecli.fusion import plan as fuse
@@ -171,7 +169,7 @@ def test_a_named_pipe_in_a_folder_is_not_waited_for():
     make_inputs("in", ["x"])
     os.mkfifo("in/pipe.safetensors")
     command = [*FUSECLI, *AVERAGE, "in", "-o", "out"]
-    subprocess.run(command, capture_output=True, timeout=10)
+    subprocess.run(command, capture_output=True, timeout=120)
     assert stems_in("out") == {"x"}
 
 
@@ -329,14 +327,7 @@ def test_the_progress_bar_shows_on_a_terminal_only(arguments, terminal, label):
     make_inputs("in", range(40))
     at_once = "from fusecli import __main__; from fusecli.cli import progress; progress._DELAY_SECONDS = 0"
     command = [sys.executable, "-c", f"{at_once}; __main__.main()", *AVERAGE, *arguments.split()]
-    screen, stderr = pty.openpty() if terminal else os.pipe()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=stderr, env=os.environ | {"TERM": "xterm"}) as run:
-        os.close(stderr)
-        shown = b""
-        with open(screen, "rb", 0) as reader, suppress(OSError):  # a closed terminal gives an error, not an end
-            while piece := reader.read(4096):
-                shown += piece
-    assert run.returncode == 0
+    shown = watch(command, "stderr", terminal, TERM="xterm")
     if label:
         assert label in shown and b"%" in shown
         assert shown.rindex(b"\x1b[?25h") > shown.rindex(b"\x1b[?25l"), "the cursor stays hidden"

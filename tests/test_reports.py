@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import FUSECLI, call, spawn
+from conftest import FUSECLI, call, spawn, watch
 from reference import random_tensors, random_weights, save
 
 FEATURES = random_tensors(a=(3, 6, 4), b=(3, 2, 5))
@@ -63,13 +63,8 @@ def test_the_report_says_when_attention_is_constant():
 @pytest.mark.parametrize("columns", [40, 140])
 def test_a_terminal_of_any_width_shows_whole_names(columns):
     name = "model.encoder.layers.11.final_layer_norm.output"
-    terminal, device = os.openpty()
     command = [*FUSECLI, "aggregate", save("x", {name: FEATURES["a"]})]
-    subprocess.run(command, stdout=device, env=os.environ | {"COLUMNS": str(columns)}, check=True)
-    shown = os.read(terminal, 1 << 16).decode()
-    os.close(terminal)
-    os.close(device)
-    assert name in shown
+    assert name in watch(command, "stdout", COLUMNS=str(columns)).decode()
 
 
 def test_a_json_line():
