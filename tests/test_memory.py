@@ -24,6 +24,8 @@ JOBS = {
     "one-long-row": ("aggregate --mode weighted-mean --padding-mask m", {"a": (1, 4_000_000, 32), "m": (1, 4_000_000)}),
     "last-of-tiny-steps": ("aggregate --padding-mask m", {"a": (200_000, 512, 1), "m": (200_000, 512)}),
     "wide-rows": ("aggregate --mode sum,max --normalize --dtype float64", {"a": (40, 2, 2_000_000)}),
+    "short-rows": ("aggregate --mode std,max,average --normalize", {"a": (30_000, 2, 512)}),
+    "short-rows-summed": ("aggregate --mode average,sum --normalize", {"a": (13_000, 64, 512)}),
     "flatten": ("aggregate --mode flatten --normalize", {"a": (2, 500_000, 64), "b": (2, 500_000, 64)}),
     "time-first": ("aggregate --mode average --layout time-first", {"a": (512, 2048, 128)}),
     "channels-first": ("aggregate --mode last,max --layout channels-first", {"a": (2, 64, 1024, 1024)}),

@@ -11,11 +11,12 @@ import numpy as np
 from fusecli.aggregate import formula
 from fusecli.aggregate.checks import refuse_empty_rows, split_segments, whole_numbers
 from fusecli.aggregate.recipe import Recipe
+from fusecli.aggregate.summing import Summing, summed_rows
 from fusecli.backends.base import Backend
-from fusecli.base.dtypes import BF16, F16, F32
 from fusecli.base.errors import InputError
 from fusecli.base.slicing import cut_by_cost
 from fusecli.base.text import shape_text
+from fusecli.engine.footprint import Footprint
 from fusecli.engine.plan import Plan, Schedule
 from fusecli.engine.step_results import StepLayout
 from fusecli.engine.worker import Worker, row_of_step
@@ -30,7 +31,7 @@ from fusecli.rows.zero_padding import refuse_zero_ends
 
 # A time-first file is read a step at a time, so a block takes enough rows to make each read this long.
 _TIME_FIRST_RUN = 1 << 15
-HALVES_WORTH_SUMMING = 1e8
+_POOLED_COPIES = 2  # a pooled row goes through about twice as many temporaries as a step does
 
 
 class Segments:
@@ -67,20 +68,18 @@ class _Block(NamedTuple):
     segments: tuple[np.ndarray, np.ndarray] | None  # each row's row of the input, and its id
 
 
-def _sums_halves_as_stored(plan: Plan, recipe: Recipe, backend: Backend) -> bool:
-    """Only the job decides, since the kernel for this rounds differently, and results mustn't depend on the cores."""
-    if backend.name != "numpy" or plan.arithmetic != F32 or not recipe.only_sums:
-        return False
-    is_short = all(feature.reader.dtype in (F16, BF16) and not feature.read_with for feature in plan.features)
-    return is_short and plan.halves >= HALVES_WORTH_SUMMING
-
-
 class AggregationBlocks:
     def __init__(
-        self, plan: Plan, recipe: Recipe, layout: StepLayout | None, segments: Segments | None, backend: Backend
+        self,
+        plan: Plan,
+        recipe: Recipe,
+        layout: StepLayout | None,
+        segments: Segments | None,
+        summing: Summing | None,
+        backend: Backend,
     ) -> None:
         self._plan, self._features, tile = plan, plan.features, backend.budget.tile
-        self._as_stored = _sums_halves_as_stored(plan, recipe, backend)
+        self._summing, self._tiles = summing, summing.value if summing else 1
         self._layout, self._segments, self._tile = layout, segments, tile
         self._result, self._ends = plan.computed[0], recipe.ends
         # Zeros at a row's ends are noticed in what is read, unless the ends aren't what is read.
@@ -101,15 +100,17 @@ class AggregationBlocks:
             return 1
         # Where steps are written out again, the rows that help reading shorten the writes.
         wanted = math.isqrt(self._tile // self._width) if self._recipe.keeps_steps else _TIME_FIRST_RUN // min(widths)
-        return max(1, min(wanted, self._tile // self._pooled_width))
+        return max(1, min(wanted, self._tile // (_POOLED_COPIES * self._pooled_width)))
 
     def schedule(self) -> Schedule:
-        chunks = chunks_of(self._features, self._tile, self._fewest_rows)
-        held = 3 * self._tile + 3 * max(self._tile, self._pooled_width)
+        chunks = chunks_of(self._features, self._tile * self._tiles, self._fewest_rows)
+        # The steps that are read, and the result, each with what is made of them on the way.
+        reading = 0 if self._summing is Summing.WHILE_READING else 3 * self._tile
+        footprint = Footprint(reading + 3 * max(self._tile, self._pooled_width), has_kernels=bool(self._summing))
         # Without masks, the blocks of a small file are those of every file of its shape.
         is_fixed = len(chunks) == 1 and self._reads_ends and not any(feature.masks for feature in self._features)
         blocks = self._split(chunks[0]) if is_fixed else ()
-        return Schedule(chunks, (lambda _: blocks) if is_fixed else self._split, self._run, held)
+        return Schedule(chunks, (lambda _: blocks) if is_fixed else self._split, self._run, footprint)
 
     def _split(self, chunk: slice) -> list[_Block]:
         features, first_row, segments = self._features, chunk.start, None
@@ -134,19 +135,24 @@ class AggregationBlocks:
 
     def _row_costs(self, each: Sequence[Steps]) -> PerRow:
         """The most elements that a row takes up at once."""
-        costs: PerRow = self._pooled_width
+        costs: PerRow = _POOLED_COPIES * self._pooled_width
         if self._recipe.keeps_steps or self._recipe.totals:
             for steps, width in zip(each, self._read_widths, strict=True):
                 if self._recipe.combine == "steps":
                     costs = costs + steps.counts * width
                 else:
-                    costs = larger(costs, steps.counts * (self._width if self._recipe.keeps_steps else width))
+                    costs = larger(
+                        costs, steps.counts * (self._width if self._recipe.keeps_steps else width) // self._tiles
+                    )
         return costs
 
     def _run(self, block: _Block, worker: Worker) -> None:
         ends, rows = self._ends if self._reads_ends else (), range(block.rows.start, block.rows.stop)
         pairs = zip(self._features, block.steps, strict=True)
-        stored = [worker.rows(feature, steps, ends, self._as_stored) for feature, steps in pairs]
+        if self._summing:
+            stored = [summed_rows(*pair, ends, self._summing, self._most_steps, worker) for pair in pairs]
+        else:
+            stored = [worker.rows(*pair, ends) for pair in pairs]
         scales = formula.combine_steps(
             stored, lambda: [feature.stored_counts(rows) for feature in self._features], self._recipe, worker.ops
         )
@@ -155,7 +161,7 @@ class AggregationBlocks:
                 self._layout, block, formula.side_by_side(scales, self._recipe, self._most_steps, worker.ops), worker
             )
             return
-        pooled = formula.pool(scales, self._recipe, self._most_steps, worker.ops)
+        pooled = formula.pool(scales, self._recipe, self._most_steps * self._tiles, worker.ops)
         values = worker.checked(self._result, pooled, partial(self._blame, block, worker))
         worker.writer.write(self._result.name, block.rows.start * (values.size // len(values)), values)
         for spec, numbers in zip(self._plan.computed[1:], block.segments or (), strict=True):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from fusecli.aggregate.blocks import AggregationBlocks, Segments
 from fusecli.aggregate.modes import POOLINGS
 from fusecli.aggregate.recipe import Recipe
+from fusecli.aggregate.summing import choose_summing
 from fusecli.backends.base import Backend
 from fusecli.base import limits
 from fusecli.base.dtypes import I64
@@ -127,10 +128,11 @@ class AggregationPlan(Plan):
         ]
 
     def schedule(self, backend: Backend) -> Schedule:
-        if backend not in self._schedules:  # a plan may serve many files
-            blocks = AggregationBlocks(self, self.recipe, self.step_layout, self.segments, backend)
-            self._schedules[backend] = blocks.schedule()
-        return self._schedules[backend]
+        summing = choose_summing(self, self.recipe, backend)
+        if (key := (backend, summing)) not in self._schedules:  # a plan may serve many files
+            blocks = AggregationBlocks(self, self.recipe, self.step_layout, self.segments, summing, backend)
+            self._schedules[key] = blocks.schedule()
+        return self._schedules[key]
 
 
 def _title(recipe: Recipe) -> str:

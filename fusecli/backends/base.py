@@ -67,6 +67,9 @@ class Ops(Protocol):
 
     def cast(self, values: Array, dtype: DType) -> Array: ...
 
+    def add(self, left: Array, right: Array) -> Array:
+        """`left` has the result's shape, and may be reused; or it is a number."""
+
     def concat(self, parts: Sequence[Array], axis: int) -> Array: ...
 
     def take(self, values: Array, indices: np.ndarray) -> Array:
@@ -145,11 +148,11 @@ class Backend(Protocol):
     device: str
     budget: Budget
 
-    def expect_halves(self, count: int) -> None:
-        """About so many more 16-bit floats will be loaded."""
+    def expect_halves(self, count: int) -> bool:
+        """About so many more 16-bit floats will be loaded. True if a compiled kernel will widen them."""
 
     def lane(self) -> AbstractContextManager[Lane]: ...
 
 
-CPU_BUDGET = Budget(tile=1 << 21, block=3 << 20, scores=1 << 19, tokens=1024, total_bytes=200 << 20)
+CPU_BUDGET = Budget(tile=1 << 20, block=3 << 20, scores=1 << 19, tokens=1024, total_bytes=215 << 20)
 GPU_BUDGET = Budget(tile=1 << 23, block=1 << 24, scores=1 << 26, tokens=8192, total_bytes=1200 << 20, workers=5)

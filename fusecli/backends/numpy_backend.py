@@ -11,7 +11,7 @@ import numpy as np
 from fusecli.backends import base
 from fusecli.backends.base import Array, Band, Lane, Tokens
 from fusecli.backends.tokens import groups_of
-from fusecli.base.dtypes import BF16, F16, F32, F64, DType
+from fusecli.base.dtypes import F16, F64, DType
 from fusecli.base.heap import recycle_freed_blocks
 from fusecli.base.minifloats import decode, encode
 from fusecli.base.slicing import starts_of
@@ -39,6 +39,10 @@ class NumpyOps:
 
     def cast(self, values: Array, dtype: DType) -> Array:
         return values.astype(dtype.storage, copy=False)
+
+    def add(self, left: Array, right: Array) -> Array:
+        left += right
+        return left
 
     def concat(self, parts: Sequence[Array], axis: int) -> Array:
         return parts[0] if len(parts) == 1 else self.xp.concatenate(parts, axis)
@@ -94,6 +98,8 @@ class NumpyOps:
     def _sum(self, values: Array, weights: np.ndarray | None) -> Array:
         """(..., steps, width) -> (..., width)."""
         *rows, steps, width = values.shape
+        if steps == 1 and weights is None:
+            return values[..., 0, :].copy()
         if steps <= _STEPS_PER_SUM:
             if weights is None and self.xp is np:
                 return _ONES[values.itemsize][:steps] @ values
@@ -161,22 +167,14 @@ class NumpyBackend(NumpyOps):
         self._widen: Callable[[np.ndarray], np.ndarray] = partial(decode, dtype=F16)
         recycle_freed_blocks()
 
-    def expect_halves(self, count: int) -> None:
+    def expect_halves(self, count: int) -> bool:
         self._halves += count
-        if self._halves >= HALVES_WORTH_COMPILING:
-            from fusecli.backends.compiled.halves import widen
+        if self._halves < HALVES_WORTH_COMPILING:
+            return False
+        from fusecli.backends.compiled.halves import widen
 
-            self._widen = widen
-
-    def sum_steps(self, tokens: Tokens, weights: np.ndarray | None = None) -> Array:
-        """It also takes 16-bit floats as they are stored, which spares writing and reading them again as float32."""
-        if tokens.values.itemsize == 2:
-            from fusecli.backends.compiled import halves
-
-            if weights is None and (sums := halves.sum_steps(tokens)) is not None:
-                return sums
-            tokens = tokens.holding(self.load(tokens.values, F16 if tokens.values.dtype == F16.storage else BF16, F32))
-        return super().sum_steps(tokens, weights)
+        self._widen = widen
+        return True
 
     def lane(self) -> AbstractContextManager[Lane]:
         return _WithoutWarnings(self)

@@ -58,8 +58,8 @@ class LanePool:
         self._make_lane = make_lane
         self._idle = [make_lane()]
 
-    def expect_halves(self, count: int) -> None:
-        pass
+    def expect_halves(self, count: int) -> bool:
+        return False
 
     @contextmanager
     def lane(self) -> Iterator[Lane]:

@@ -36,6 +36,9 @@ class TorchOps:
     def cast(self, values: Tensor, dtype: DType) -> Tensor:
         return values.to(getattr(torch, dtype.common_name))
 
+    def add(self, left: Tensor, right: Tensor) -> Tensor:
+        return left + right
+
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return parts[0] if len(parts) == 1 else torch.cat(tuple(parts), axis)
 

@@ -10,6 +10,7 @@ from fusecli import __version__
 from fusecli.backends.base import Backend
 from fusecli.base.dtypes import BF16, F16, F32, F64, U8, DType
 from fusecli.base.errors import InputError
+from fusecli.engine.footprint import Footprint
 from fusecli.engine.worker import Worker
 from fusecli.files.provenance import Record
 from fusecli.files.recipes import Recipe, recipe_of
@@ -39,10 +40,8 @@ class Schedule(NamedTuple):
     chunks: Sequence[slice]  # of rows, whose masks are read together
     split: Callable[[slice], Sequence[Any]]  # a chunk into blocks, by its real steps
     run: Callable[[Any, Worker], None]
-    held_elements: int  # by one worker
+    footprint: Footprint
     findings: Callable[[], Any] | None = None  # what the finished job has to report beside its result
-    shared_elements: int = 0  # held once for all workers
-    compiler_bytes: int = 0  # what making its kernels may take
 
 
 class Description(NamedTuple):
@@ -90,9 +89,16 @@ class Plan:
         return sum([feature.entry.tensor.nbytes for feature in self.features])
 
     @cached_property
+    def elements(self) -> int:
+        """About how many are read."""
+        return self._elements_of(self.features)
+
+    @cached_property
     def halves(self) -> int:
         """About how many 16-bit floats are read."""
-        features = [feature for feature in self.features if feature.reader.dtype in (F16, BF16)]
+        return self._elements_of([feature for feature in self.features if feature.reader.dtype in (F16, BF16)])
+
+    def _elements_of(self, features: Sequence[Feature]) -> int:
         return sum([f.rows * (f.usual_steps if self.reads_all_steps else 1) * f.width for f in features])
 
     @cached_property

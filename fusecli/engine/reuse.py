@@ -12,7 +12,7 @@ import numpy as np
 from fusecli.engine.plan import Plan
 from fusecli.files.provenance import METADATA_KEY
 from fusecli.files.source import Source
-from fusecli.files.stores import Store
+from fusecli.files.stores import Place, Store
 from fusecli.files.tensors import RaggedTensor, Tensor, TextTensor
 from fusecli.rows.ambiguities import lengths_beside
 from fusecli.rows.catalog import Catalog
@@ -28,6 +28,9 @@ class _Slot(Store):
 
     def mark_used(self) -> None:
         self.is_used = True
+
+    def in_file(self, address: int) -> Place | None:
+        return self.tensor.store.in_file(self.tensor.address + address)
 
     def read(self, address: int, into: memoryview) -> None:
         self.is_used = True

@@ -28,26 +28,21 @@ class _Task(NamedTuple):
 def stream(plan: Plan, backend: Backend, writer: Writer, threads: int, progress: Progress | None = None) -> Any:
     """Returns the operation's findings."""
     schedule, allow_nonfinite = plan.schedule(backend), plan.output.allow_nonfinite
-    backend.expect_halves(plan.halves)
+    widens_by_kernel = backend.expect_halves(plan.halves)
     for name, values in plan.known.items():
         writer.write(name, 0, values)
+    make_worker = partial(Worker, arithmetic=plan.arithmetic, writer=writer, allow_nonfinite=allow_nonfinite)
     first_blocks = schedule.split(schedule.chunks[0]) if len(schedule.chunks) == 1 else None
     if first_blocks is not None and len(first_blocks) == 1:  # a small job, for which threads would only be overhead
         with backend.lane() as ops:
-            schedule.run(first_blocks[0], Worker(ops, plan.arithmetic, writer, allow_nonfinite, None))
+            schedule.run(first_blocks[0], make_worker(ops, before_reading=lambda: None))
     else:
-        affordable = _affordable_workers(schedule, backend.budget.total_bytes, plan.arithmetic.itemsize)
-        make_worker = partial(Worker, arithmetic=plan.arithmetic, writer=writer, allow_nonfinite=allow_nonfinite)
+        footprint = schedule.footprint._replace(has_kernels=schedule.footprint.has_kernels or widens_by_kernel)
+        affordable = footprint.workers_within(backend.budget.total_bytes, plan.arithmetic.itemsize)
         block_threads = _BlockThreads(schedule, first_blocks, backend, make_worker, progress)
         del first_blocks  # a block may hold what was computed for it, which must go when it is done
         block_threads.run(min(threads, affordable, backend.budget.workers))
     return schedule.findings and schedule.findings()
-
-
-def _affordable_workers(schedule: Schedule, total_bytes: int, itemsize: int) -> int:
-    spare_bytes, worker_bytes = total_bytes - schedule.shared_elements * itemsize, schedule.held_elements * itemsize
-    # The compiler's share is a worst case, which isn't worth the second worker.
-    return max((spare_bytes - schedule.compiler_bytes) // worker_bytes, min(2, spare_bytes // worker_bytes))
 
 
 def copy_columns(columns: Sequence[Column], writer: Writer) -> None:
@@ -135,7 +130,9 @@ class _BlockThreads:
                     self._changed.notify_all()
             return
         try:
-            self._schedule.run(task.block, self._make_worker(ops, on_read=partial(self._check_wanted, task.position)))
+            self._schedule.run(
+                task.block, self._make_worker(ops, before_reading=partial(self._check_wanted, task.position))
+            )
         except _Abandoned:
             return
         if self._progress:

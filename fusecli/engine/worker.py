@@ -24,9 +24,9 @@ Blame = Callable[[int], tuple[str, Iterable[tuple[Feature, Steps]]]]
 
 class Worker(Loader):
     def __init__(
-        self, ops: Lane, arithmetic: DType, writer: Writer, allow_nonfinite: bool, on_read: Callable[[], None] | None
+        self, ops: Lane, arithmetic: DType, writer: Writer, allow_nonfinite: bool, before_reading: Callable[[], None]
     ) -> None:
-        super().__init__(ops, arithmetic, on_read)
+        super().__init__(ops, arithmetic, before_reading)
         self.writer, self._allow_nonfinite = writer, allow_nonfinite
 
     def checked(self, spec: TensorSpec, values: Array, blame: Blame) -> np.ndarray:

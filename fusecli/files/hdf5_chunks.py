@@ -12,7 +12,7 @@ import numpy as np
 from fusecli.base.slicing import Box, extent
 from fusecli.files.stores import OpenFile, Store
 from fusecli.files.tensors import row_major_strides
-from fusecli.files.windows import JoinedStore
+from fusecli.files.windows import JoinedStore, Window
 
 _SHUFFLE, _DEFLATE = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 _NOTED_AT_ONCE = 1 << 16
@@ -74,6 +74,8 @@ class ChunkIndex:
         # Chunks that follow each other in the file too are one extent, and take one call.
         firsts = np.flatnonzero(np.r_[True, np.diff(addresses) != np.diff(starts)])
         bounds, extents = np.append(starts[firsts], [self._shape[0] * strides[0]]).data, addresses[firsts].data
+        if len(extents) == 1:
+            return Window(self._file, extents[0], bounds[1])
         read = self._file.read
         return JoinedStore(bounds, lambda index, address, into: read(extents[index] + address, into))
 

@@ -6,6 +6,7 @@ Files aren't mapped: a mapped file that shrinks kills the process, and its pages
 import os
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,8 +21,17 @@ _GAP_BYTES = 8 * CALL_BYTES  # picking items out of a read costs several calls m
 _SHORT_READS, _TURN_SECONDS = threading.Lock(), 0.05
 
 
+class Place(NamedTuple):
+    file: "OpenFile"
+    address: int
+
+
 class Store:
     """Bytes, addressed from 0, which threads may read at once."""
+
+    def in_file(self, address: int) -> Place | None:
+        """Where an address is, if all the bytes lie in one stretch of a file just as they are."""
+        return None
 
     def read(self, address: int, into: memoryview) -> None:
         raise NotImplementedError
@@ -63,6 +73,9 @@ def _as_items(rows: np.ndarray) -> np.ndarray:
 class OpenFile(Store):
     def __init__(self, path: str, descriptor: int) -> None:
         self.path, self.descriptor, self.status = path, descriptor, os.fstat(descriptor)
+
+    def in_file(self, address: int) -> Place:
+        return Place(self, address)
 
     def read(self, address: int, into: memoryview) -> None:
         try:
@@ -112,6 +125,9 @@ class DeferredStore(Store):
         with self._lock:
             self._made = self._made or self._make()
             return self._made
+
+    def in_file(self, address: int) -> Place | None:
+        return self._store().in_file(address)
 
     def read(self, address: int, into: memoryview) -> None:
         self._store().read(address, into)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fusecli.files.stores import Store
+from fusecli.files.stores import Place, Store
 
 
 class Window(Store):
@@ -13,6 +13,9 @@ class Window(Store):
 
     def __init__(self, store: Store, address: int, nbytes: int) -> None:
         self.store, self.address, self.nbytes = store, address, nbytes
+
+    def in_file(self, address: int) -> Place | None:
+        return self.store.in_file(self.address + address)
 
     def read(self, address: int, into: memoryview) -> None:
         self.store.read(self.address + address, into)

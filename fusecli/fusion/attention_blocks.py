@@ -96,7 +96,7 @@ class AttentionBlocks:
     def schedule(self) -> Schedule:
         chunks = whole_samples(chunks_of(self._features, self._budget.block), self._model, self._query.frames)
         findings = self._weights_writer.stats.findings if self._weights_writer else None
-        return Schedule(chunks, self._split, self._run, self._tiling.held, findings, self._tiling.shared)
+        return Schedule(chunks, self._split, self._run, self._tiling.footprint, findings)
 
     def _split(self, chunk: slice) -> list[_Block]:
         tiling, each = self._tiling, real_steps_of(self._features, range(chunk.start, chunk.stop))

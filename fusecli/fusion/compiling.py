@@ -11,7 +11,6 @@ from fusecli.fusion.shortcuts.strategy import Sizes, Strategy, head_width
 
 ATTENTION_PAYS_AT_FLOPS = 2 * COMPILING
 LINEAR_PAYS_AT_FLOPS = 2e10
-COMPILER_BYTES = 72 << 20
 
 
 class Kernels(NamedTuple):

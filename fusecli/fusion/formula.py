@@ -45,7 +45,7 @@ def attention_fusion(
     attended = layers.to_output(mixed)  # (tokens, hidden)
     if has_key is not None:
         attended = _zero_unless(has_key, tokens.holding(attended), ops)
-    return layers.post_norm(layers.residual(query) + attended)
+    return layers.post_norm(ops.add(layers.residual(query), attended))
 
 
 def _zero_unless(is_row_kept: np.ndarray, tokens: Tokens, ops: Ops) -> Array:

@@ -12,7 +12,7 @@ from fusecli.files.recipes import first_conflict
 from fusecli.files.results import CsvResult
 from fusecli.files.writer import TensorSpec
 from fusecli.fusion.attention_blocks import AttentionBlocks
-from fusecli.fusion.compiling import COMPILER_BYTES, start_compiling
+from fusecli.fusion.compiling import start_compiling
 from fusecli.fusion.head import head_specs
 from fusecli.fusion.layers import LayerMaker, token_layers
 from fusecli.fusion.model import Checkpoint, Design, Model
@@ -207,6 +207,5 @@ class FusionPlan(Plan):
                 kernels.attention,
                 fusion.heat_map,
             ).schedule()
-        return schedule._replace(
-            shared_elements=schedule.shared_elements + copied, compiler_bytes=COMPILER_BYTES if any(kernels) else 0
-        )
+        footprint = schedule.footprint._replace(shared=schedule.footprint.shared + copied, has_kernels=any(kernels))
+        return schedule._replace(footprint=footprint)

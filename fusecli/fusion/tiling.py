@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusecli.backends.base import Budget
-from fusecli.fusion.shortcuts.strategy import Sizes, Strategy, head_width
+from fusecli.engine.footprint import Footprint
+from fusecli.fusion.shortcuts.strategy import Sizes, Strategy, code_widths, head_width
 
 # With fewer tokens than this at a time, a matrix product spends its time fetching the weights.
 FEWEST_TOKENS = 128
@@ -16,8 +17,7 @@ class Tiling(NamedTuple):
     query_span: int  # the most tokens of one row that are held at once
     key_span: int
     kept_keys: int  # the most keys of one row that are encoded once for all its spans of queries
-    held: int  # by each worker
-    shared: int  # by all of them together
+    footprint: Footprint
 
 
 def choose_tiling(
@@ -28,7 +28,12 @@ def choose_tiling(
     encoded_key = width if strategy.absorb else 2 * sizes.hidden
     is_code_kept = strategy.absorb and len(sizes.widths) == 2  # else a token is made on the way
     per_key = max(sizes.widths[1:]) + (0 if is_code_kept else sizes.hidden) + encoded_key
-    per_query = sizes.widths[0] + sizes.hidden + 2 * sizes.heads * width + 2 * min(weights_per_query, 2 * budget.tokens)
+    if len(sizes.widths) > 2:  # joining the features' keys row by row copies them twice
+        per_key = max(per_key, 3 * encoded_key)
+    # The mixture lies first beside the queries, and then beside the output and what the residual takes.
+    mixture, output = sizes.heads * width, sizes.hidden * (2 if strategy.factored[0] or not sizes.residual else 1)
+    per_query = sizes.widths[0] + code_widths(strategy, sizes)[0] + mixture + max(mixture, output)
+    per_query += 2 * min(weights_per_query, 2 * budget.tokens)
     fewest = min(FEWEST_TOKENS, budget.tokens)
     query_span = min(budget.tokens, max(fewest, budget.block // per_query))
     # BLAS adds one key after another, so its rounding grows with the span. The compiled kernel's doesn't.
@@ -39,6 +44,7 @@ def choose_tiling(
     in_flight = max(budget.block, spans)
     # The blocks of a row share its kept keys, and one row's last blocks run beside the next one's first.
     kept, blocks_per_row = keys * encoded_key if key_span < keys <= kept_keys else 0, -(-sizes.tokens[0] // query_span)
-    temporaries = in_flight // 2 + in_flight * sizes.hidden // per_query  # the second is the residual's
-    held = in_flight + temporaries + budget.scores + kept // max(1, blocks_per_row)
-    return Tiling(per_query, per_key, query_span, key_span, kept_keys, held, kept)
+    makes_scores = weights_per_query or not (compiled or strategy.one_key)
+    temporaries = in_flight * 3 // 4 + budget.scores if makes_scores else in_flight // 4
+    footprint = Footprint(in_flight + temporaries + kept // max(1, blocks_per_row), shared=kept)
+    return Tiling(per_query, per_key, query_span, key_span, kept_keys, footprint)

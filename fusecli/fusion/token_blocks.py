@@ -7,6 +7,7 @@ import numpy as np
 
 from fusecli.backends.base import Budget
 from fusecli.base.slicing import cut_by_cost
+from fusecli.engine.footprint import Footprint
 from fusecli.engine.plan import Plan, Schedule
 from fusecli.engine.worker import Worker
 from fusecli.fusion.formula import TokenLayers, token_fusion
@@ -40,7 +41,7 @@ class TokenBlocks:
 
     def schedule(self) -> Schedule:
         chunks = whole_samples(chunks_of(self._features, self._budget), self._model, self._features[0].frames)
-        return Schedule(chunks, self._split, self._run, 3 * self._budget // 2)
+        return Schedule(chunks, self._split, self._run, Footprint(3 * self._budget // 2))
 
     def _split(self, chunk: slice) -> list[_Block]:
         rows = range(chunk.start, chunk.stop)

@@ -1,6 +1,7 @@
 """A block of rows of real steps, which is all that a formula sees of its input."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -84,10 +85,15 @@ def spans_of(steps: Steps, most_steps: int) -> list[slice]:
     return cut(steps.longest, most_steps // steps.rows)
 
 
+def sum_of_steps(rows: Rows, most_steps: int, ops: Ops) -> Array:
+    """(rows, width); in float64 if it takes several spans."""
+    sums = (ops.sum_steps(rows.read(span.start, span.stop)) for span in spans_of(rows.steps, most_steps))
+    return reduce(lambda total, more: ops.cast(total, F64) + more, sums)
+
+
 def mean_step(rows: Rows, most_steps: int, ops: Ops) -> Array:
     """(rows, width); zeros for a row without steps."""
-    first, *others = (ops.sum_steps(rows.read(span.start, span.stop)) for span in spans_of(rows.steps, most_steps))
-    total = sum(others, ops.cast(first, F64)) if others else first
+    total = sum_of_steps(rows, most_steps, ops)
     return total / ops.from_host(np.maximum(rows.steps.each_count, 1)[:, None], total)
 
 
@@ -101,31 +107,29 @@ def as_tokens(values: Array, steps: Steps) -> Tokens:
 class Loader:
     """Brings features' steps to a backend, in the type of the arithmetic."""
 
-    def __init__(self, ops: Lane, arithmetic: DType, on_read: Callable[[], None] | None = None) -> None:
-        self.ops, self.arithmetic, self._on_read = ops, arithmetic, on_read
+    def __init__(self, ops: Lane, arithmetic: DType, before_reading: Callable[[], None] = lambda: None) -> None:
+        self.ops, self.arithmetic, self.before_reading = ops, arithmetic, before_reading
         self._last: tuple[RowReader, Steps, Array, np.ndarray] | None = None
 
-    def rows(self, feature: Feature, steps: Steps, ends: Ends = BOTH_ENDS, as_stored: bool = False) -> Rows:
+    def rows(self, feature: Feature, steps: Steps, ends: Ends = BOTH_ENDS) -> Rows:
         """`ends` are those of a row at which padding with zeros would change the result."""
-        dtype = feature.reader.dtype if as_stored else self.arithmetic
 
         def read(first: PerRow, stop: PerRow) -> Tokens:
-            return self._read(feature, steps.between(first, stop), ends, dtype)
+            return self._read(feature, steps.between(first, stop), ends)
 
         return Rows(steps, feature.width, read)
 
-    def _read(self, feature: Feature, steps: Steps, ends: Ends, dtype: DType) -> Tokens:
-        if self._on_read:
-            self._on_read()
+    def _read(self, feature: Feature, steps: Steps, ends: Ends) -> Tokens:
+        self.before_reading()
         if feature.read_with is None:
             stored = feature.reader.read(steps, self.ops.allocate)
             watch_for_zeros(feature, steps, stored, ends)
-            return as_tokens(self.ops.load(stored, feature.reader.dtype, dtype), steps)
+            return as_tokens(self.ops.load(stored, feature.reader.dtype, self.arithmetic), steps)
         # Layers whose units lie side by side are read once for all of them.
         reader, first_unit = feature.read_with
         if not (self._last and self._last[0] is reader and _is_same_read(self._last[1], steps)):
             stored = reader.read(steps)
-            self._last = reader, steps, self.ops.load(stored, reader.dtype, dtype), stored
+            self._last = reader, steps, self.ops.load(stored, reader.dtype, self.arithmetic), stored
         loaded, stored = (values[..., first_unit : first_unit + feature.width] for values in self._last[2:])
         watch_for_zeros(feature, steps, stored, ends)
         return as_tokens(loaded, steps)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fusecli.base.dtypes import DType
 from fusecli.base.slicing import boxes, extent, indices_of, joined_runs
-from fusecli.files.stores import CALL_BYTES
+from fusecli.files.stores import CALL_BYTES, Place
 from fusecli.files.tensors import Allocate, RaggedTensor, Tensor
 from fusecli.rows.steps import ABSENT, EvenSteps, PerRow, RowIndices, Steps, as_array, leading_steps
 
@@ -28,6 +28,14 @@ class RowReader:
     def read(self, steps: Steps, allocate: Allocate = np.empty) -> np.ndarray:
         """Stored bits: (all steps, width), or (rows, steps, width) in any order of memory."""
         raise NotImplementedError
+
+    def addresses(self, steps: Steps) -> np.ndarray:
+        """Where each run starts in the store."""
+        raise NotImplementedError
+
+    def in_file(self) -> Place | None:
+        """Where the store starts, if each run of steps is a stretch of a file, in this machine's byte order."""
+        return None
 
     def all_steps(self, rows: RowIndices) -> Steps:
         """Every stored step. An absent row has none."""
@@ -54,8 +62,19 @@ class GridReader(RowReader):
     def is_time_first(self) -> bool:
         return self.rows > 1 and self.tensor.shape[1] > 1 and self.tensor.strides[0] < self.tensor.strides[1]
 
+    @property
+    def has_adjoining_steps(self) -> bool:
+        return self.tensor.view(self.tensor.shape[1:], self.tensor.strides[1:]).is_row_major
+
     def _stored_counts(self, rows: np.ndarray) -> np.ndarray:
         return np.full(len(rows), self.steps)
+
+    def addresses(self, steps: Steps) -> np.ndarray:
+        row_stride, step_stride, _ = self.tensor.strides
+        return self.tensor.address + as_array(steps.stored_rows)[steps.row] * row_stride + steps.start * step_stride
+
+    def in_file(self) -> Place | None:
+        return self.tensor.store.in_file(0) if self.has_adjoining_steps and not self.tensor.big_endian else None
 
     def read(self, steps: Steps, allocate: Allocate = np.empty) -> np.ndarray:
         rows, tensor, units = steps.stored_rows, self.tensor, slice(0, self.width)
@@ -70,9 +89,9 @@ class GridReader(RowReader):
         into = allocate(steps.total * self.width, self.dtype.storage).reshape(steps.total, self.width)
         if not steps.total:
             return into
-        row_stride, step_stride, unit_stride = tensor.strides
+        _, step_stride, unit_stride = tensor.strides
         step_bytes, units_adjoin = self.width * into.itemsize, self.width == 1 or unit_stride == into.itemsize
-        addresses = tensor.address + as_array(rows)[steps.row] * row_stride + steps.start * step_stride
+        addresses = self.addresses(steps)
         is_dense = np.ptp(addresses) < len(addresses) * CALL_BYTES and steps.total > len(addresses)
         if isinstance(rows, range) and (not units_adjoin or (step_bytes < _NARROW_STEP_BYTES and is_dense)):
             self._read_through(rows, steps, into)
@@ -136,10 +155,20 @@ class PackedReader(RowReader):
     def _stored_counts(self, rows: np.ndarray) -> np.ndarray:
         return self.offsets[rows + 1] - self.offsets[rows]
 
+    def _positions(self, steps: Steps) -> np.ndarray:
+        """Of each run, in the long row."""
+        return self.offsets[as_array(steps.stored_rows)[steps.row]] + steps.start
+
+    def addresses(self, steps: Steps) -> np.ndarray:
+        return self._whole.tensor.address + self._positions(steps) * self._whole.tensor.strides[1]
+
+    def in_file(self) -> Place | None:
+        return self._whole.in_file()
+
     def read(self, steps: Steps, allocate: Allocate = np.empty) -> np.ndarray:
         if not steps.total:
             return np.empty((0, self.width), self.dtype.storage)
-        starts, lengths = joined_runs(self.offsets[as_array(steps.stored_rows)[steps.row]] + steps.start, steps.length)
+        starts, lengths = joined_runs(self._positions(steps), steps.length)
         if len(starts) == 1:
             return self._whole.read(EvenSteps(range(1), int(starts[0]), steps.total), allocate)[0]
         # The runs may be in any order, so each is given as a row of its own.
@@ -156,11 +185,14 @@ class ListReader(RowReader):
     def _stored_counts(self, rows: np.ndarray) -> np.ndarray:
         return self._tensor.locate(rows)[1]
 
+    def addresses(self, steps: Steps) -> np.ndarray:
+        row_addresses, _ = self._tensor.locate(as_array(steps.stored_rows)[steps.row])
+        return row_addresses + steps.start * self.width * self.dtype.itemsize
+
     def read(self, steps: Steps, allocate: Allocate = np.empty) -> np.ndarray:
         into = allocate(steps.total * self.width, self.dtype.storage).reshape(steps.total, self.width)
         if steps.total:
-            row_addresses, _ = self._tensor.locate(as_array(steps.stored_rows)[steps.row])
-            _read_runs(self._tensor, row_addresses + steps.start * into[0].nbytes, steps.length, into)
+            _read_runs(self._tensor, self.addresses(steps), steps.length, into)
         return into
 
 

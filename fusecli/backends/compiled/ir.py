@@ -149,7 +149,7 @@ class Function:
         return number if isinstance(number, Value) else self.constant(number, "i64")
 
     @contextmanager
-    def loop(self, stop: Value | int, step: int = 1, carry: list[Value] | None = None) -> Iterator[Value]:
+    def loop(self, stop: Value | int, step: Value | int = 1, carry: list[Value] | None = None) -> Iterator[Value]:
         """`for index in range(0, stop, step)`, where `stop` is positive.
 
         What the body assigns to the items of `carry` reaches the next turn, and the code after the loop.
