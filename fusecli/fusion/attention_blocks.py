@@ -107,7 +107,7 @@ class AttentionBlocks:
         head = None
         if self._outputs.head:
             head = ChunkHead(self._model, self._outputs.head, self._features, chunk, each, queries)
-        costs = queries.counts * tiling.per_query + sum(steps.counts for steps in keys) * tiling.per_key
+        costs = tiling.token_sizes.peak(queries.counts, sum(steps.counts for steps in keys))
         fewest_rows = min(FEWEST_TOKENS, self._budget.tokens) // max(1, *(steps.longest for steps in each))
         blocks: list[_Block] = []
         for some in cut_by_cost(queries.rows, costs, self._budget.block, max(1, fewest_rows)):
@@ -131,8 +131,12 @@ class AttentionBlocks:
 
     def _run(self, block: _Block, worker: Worker) -> None:
         ops, blame = worker.ops, blame_features(self._features, block.rows, block.each)
-        encoders = zip(self._keys, self._key_positions, self._layers.to_keys_values, strict=True)
-        parts = [worker.rows(key, block.each[i]).mapped(encode, 0) for key, i, encode in encoders]
+        # Layer by layer, so that what each has read is freed before the next makes more.
+        layers = zip(self._key_positions, self._layers.encode_keys, self._layers.to_keys_values, strict=True)
+        parts = [
+            worker.rows(self._features[i], block.each[i]).mapped(encode, 0).mapped(to_keys_values, 0)
+            for i, encode, to_keys_values in layers
+        ]
         keys = rows_end_to_end(parts, self._key_lengths, ops)
         spans = spans_of(keys.steps, keys.steps.total if keys.steps.rows > 1 else self._tiling.key_span)
         attention = Attention(self._model.heads, self._strategy.absorb, ops, self._budget.scores, self._compiled_for)
@@ -160,9 +164,9 @@ class AttentionBlocks:
                     )
             return mixed
 
-        tokens = worker.rows(self._query, block.queries).read(0, block.queries.longest)
+        query = worker.rows(self._query, block.queries)
         has_key = None if keys.steps.first_empty_row is None else keys.steps.each_count > 0
-        fused = attention_fusion(self._layers, tokens, attend, has_key, ops)
+        fused = attention_fusion(self._layers, query.read(0, block.queries.longest), attend, has_key, ops)
         if self._weights_writer:
             self._weights_writer.stats.count(block.queries)
         self._outputs.write_fused(block.rows, block.queries, fused, blame, worker)

@@ -22,30 +22,31 @@ Attend = Callable[[Tokens], Array]
 
 class AttentionLayers(NamedTuple):
     encode_query: Layer  # projection and LayerNorm
+    encode_keys: Sequence[Layer]  # the same, for each other feature
     to_queries: Layer
-    to_keys_values: Sequence[Layer]  # for each other feature: projection and LayerNorm, then keys and values
+    to_keys_values: Sequence[Layer]
     to_output: Layer
     residual: Layer  # the encoded query, or 0 with --no-residual
     post_norm: Layer
 
 
 def attention_fusion(
-    layers: AttentionLayers, tokens: Tokens, attend: Attend, has_key: np.ndarray | None, ops: Ops
+    layers: AttentionLayers, query: Tokens, attend: Attend, has_key: np.ndarray | None, ops: Ops
 ) -> Array:
-    """The query feature's `tokens` attend over those of the other features. `has_key` is False where a row has none.
+    """The query feature's tokens attend over those of the other features. `has_key` is False where a row has none.
 
-        Q    = to_queries(encode_query(tokens))
-        K, V = to_keys_values(the other features' tokens)
+        Q    = to_queries(encode_query(query))
+        K, V = to_keys_values(encode_keys(the other features' tokens))
         attend(Q) = softmax(Q Kᵀ / √d) V, for each head, within each row
 
     `attend` brings K and V itself, since a long row's come a span at a time. Its softmax is in `backends/attention.py`.
     """
-    query = layers.encode_query(tokens.values)  # (tokens, hidden)
-    mixed = attend(tokens.holding(layers.to_queries(query)))  # (tokens, heads * d)
+    query = query.holding(layers.encode_query(query.values))  # (tokens, hidden)
+    mixed = attend(query.holding(layers.to_queries(query.values)))  # (tokens, heads * d)
     attended = layers.to_output(mixed)  # (tokens, hidden)
     if has_key is not None:
-        attended = _zero_unless(has_key, tokens.holding(attended), ops)
-    return layers.post_norm(ops.add(layers.residual(query), attended))
+        attended = _zero_unless(has_key, query.holding(attended), ops)
+    return layers.post_norm(ops.add(layers.residual(query.values), attended))
 
 
 def _zero_unless(is_row_kept: np.ndarray, tokens: Tokens, ops: Ops) -> Array:

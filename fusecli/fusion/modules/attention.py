@@ -69,7 +69,8 @@ class AttentionFusion(FusionModule):
         query = keys.pop(self._query())
         if not keys:
             return query.holding(layers.post_norm(layers.encode_query(query.values)))
-        encoded = [key.holding(encode(key.values)) for key, encode in zip(keys, layers.to_keys_values, strict=True)]
+        encoders = map(chain, layers.encode_keys, layers.to_keys_values)
+        encoded = [key.holding(encode(key.values)) for key, encode in zip(keys, encoders, strict=True)]
         keys_values = end_to_end(encoded, OPS)
         has_key = None if keys_values.counts is None or keys_values.counts.all() else keys_values.counts > 0
 
@@ -87,8 +88,9 @@ class AttentionFusion(FusionModule):
         to_queries, to_keys_values = (partial(functional.linear, weight=weight, bias=bias) for weight, bias in parts)
         return AttentionLayers(
             encode_query,
+            encoders,
             to_queries,
-            [chain(encode, to_keys_values) for encode in encoders],
+            [to_keys_values] * len(encoders),
             self.attention.out_proj,
             residual=unchanged if self.use_residual else nothing,
             post_norm=self.post_norm or unchanged,

@@ -42,6 +42,7 @@ def prepare(model: Model, strategy: Strategy, make: LayerMaker) -> AttentionLaye
     is_query_used = model.residual or not strategy.one_key
     return AttentionLayers(
         query.encode if is_query_used else _no_units,
+        [key.encode for key in keys],
         *around(query, keys),
         residual=builder.to_token(query) if model.residual else nothing,
         post_norm=make.post_norm(model.weights),
@@ -72,19 +73,19 @@ class _Builder:
         # Features of full width share one layer, and so one copy of its matrix.
         for_tokens = cache(lambda: self._to_key_and_value.layer(make))
         for_each = [key.into(self._to_key_and_value).layer(make) if key.basis else for_tokens() for key in keys]
-        to_keys_values = [chain(key.encode, layer) for key, layer in zip(keys, for_each, strict=True)]
-        return _Around(query.into(self._to_query).layer(make), to_keys_values, self._to_output.layer(make))
+        return _Around(query.into(self._to_query).layer(make), for_each, self._to_output.layer(make))
 
     def one_key(self, _query: _Encoding, keys: Sequence[_Encoding]) -> _Around:
         """The output layer moves to the key's side, where it runs once for all queries."""
         value_and_output = self._pair(keys[0].into(self._to_value), self._to_output, self._strategy.merge_output)
-        return _Around(_no_units, [chain(keys[0].encode, value_and_output)], unchanged)
+        return _Around(_no_units, [value_and_output], unchanged)
 
     def absorbed(self, query: _Encoding, keys: Sequence[_Encoding]) -> _Around:
         if len(keys) == 1:  # its codes can stand for its tokens
-            to_tokens, to_key, to_value = [keys[0].encode], keys[0].into(self._to_key), keys[0].into(self._to_value)
+            to_tokens: list[Layer] = [unchanged]
+            to_key, to_value = keys[0].into(self._to_key), keys[0].into(self._to_value)
         else:
-            to_tokens = [chain(key.encode, self.to_token(key)) for key in keys]
+            to_tokens = [self.to_token(key) for key in keys]
             to_key, to_value = self._to_key, self._to_value
         by_head = (self._heads, -1, to_key.weight.shape[1])
         on_queries = Map(to_key.weight.reshape(by_head).swapaxes(1, 2))
