@@ -40,12 +40,12 @@ def attend(
     if queries.rows != keys_values.rows:
         raise ValueError(f"there are {queries.rows} rows of queries but {keys_values.rows} of keys")
 
-    mixed = aligned_floats(inputs[0].size).reshape(inputs[0].shape)
+    mixed = aligned_floats(*inputs[0].shape)
     shifts, totals = np.empty((2, len(mixed), heads), np.float32)
     if len(mixed) and most_keys:
         scratch = aligned_floats(scratch_floats(shape, target.blocking, most_keys))
         starts = [query_starts * heads if shared else query_starts, key_starts]
-        compiled(write_attention, shape, target).run(*inputs, mixed, shifts, totals, scratch, *starts, queries.rows)
+        prepare(heads, shape.width, shared, target).run(*inputs, mixed, shifts, totals, scratch, *starts, queries.rows)
     if not most_keys or (keys_values.counts is not None and not keys_values.counts.all()):
         keyless = np.repeat(keys_values.each_count == 0, queries.each_count)
         mixed[keyless], shifts[keyless], totals[keyless] = 0, -np.inf, 1

@@ -23,9 +23,9 @@ def widen(halves: np.ndarray) -> np.ndarray:
     """float16 as float32. Arrays that the kernel can't take are left to NumPy."""
     if not can_widen() or halves.itemsize != 2 or halves.size < _AT_ONCE or not halves.flags.carray:
         return decode(halves, F16)
-    floats = aligned_floats(halves.size)
+    floats = aligned_floats(*halves.shape)
     compiled(write_widen).run(halves, floats, halves.size)
-    return floats.reshape(halves.shape)
+    return floats
 
 
 def write_widen() -> Function:

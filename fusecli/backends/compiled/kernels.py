@@ -1,6 +1,7 @@
 """Compiling each kernel once in a process, and handing it arrays."""
 
 import ctypes
+import math
 import os
 import threading
 from collections.abc import Callable, Hashable
@@ -63,10 +64,9 @@ def compiled(write: Callable[..., Function], *arguments: Hashable) -> Kernel:
     return _kernels[key]
 
 
-def aligned_floats(count: int) -> np.ndarray:
-    memory = np.empty(count + CACHE_LINE_FLOATS, np.float32)
-    skipped = -_address(memory) // memory.itemsize % CACHE_LINE_FLOATS
-    return memory[skipped : skipped + count]
+def aligned_floats(*shape: int) -> np.ndarray:
+    memory = np.empty(math.prod(shape) + CACHE_LINE_FLOATS, np.float32)
+    return np.ndarray(shape, np.float32, memory, -_address(memory) % (CACHE_LINE_FLOATS * memory.itemsize))
 
 
 def row_starts(tokens: Tokens) -> tuple[np.ndarray, int]:

@@ -59,10 +59,10 @@ class _PackedLayer(NamedTuple):
     outputs: int
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        tokens = values.size // values.shape[-1]
-        result = aligned_floats(tokens * self.outputs)
-        self.kernel.run(values, result, tokens, values.shape[-1])
-        return result.reshape(*values.shape[:-1], self.outputs)
+        *tokens, width = values.shape
+        result = aligned_floats(*tokens, self.outputs)
+        self.kernel.run(values, result, values.size // width, width)
+        return result
 
 
 def _packed_layer(bands: Sequence[Band], bias: np.ndarray | None, norm: Norm | None) -> _PackedLayer | None:
@@ -71,7 +71,7 @@ def _packed_layer(bands: Sequence[Band], bias: np.ndarray | None, norm: Norm | N
         return None
     weights, table = pack(bands, panel)
     outputs = sum(len(band.weight) for band in bands)
-    by_output = aligned_floats(3 * outputs).reshape(3, outputs)
+    by_output = aligned_floats(3, outputs)
     by_output[0] = 0 if bias is None else bias
     by_output[1:] = (norm and norm.gain_and_shift) or [[1], [0]]
     kernel = compiled(write_linear, panel).given(

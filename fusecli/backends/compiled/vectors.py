@@ -107,9 +107,14 @@ def multiply_in_spans(
     return sums
 
 
+def _divides(size: int, length: Value | int) -> bool:
+    """Whether that is known before the kernel runs."""
+    return isinstance(length, int) and length % size == 0
+
+
 def rows_from(array: Value, stride: Value | int, first: Value, rows: int, length: Value | int) -> list[Value]:
     """Where so many rows of an array start. Those past its `length` repeat the last one."""
-    if isinstance(length, int) and length % rows == 0:
+    if _divides(rows, length):
         return [array + first * stride + stride * row for row in range(rows)]
     last = length - 1
     return [array + (first + row).min(last) * stride for row in range(rows)]
@@ -133,7 +138,7 @@ def transpose(lines: Sequence[Value]) -> Sequence[Value]:
 def pieces(code: Function, length: Value | int, size: int) -> Iterator[Value]:
     """Loops over the starts of whole pieces that cover `length`. The last steps back rather than pass the end."""
     with code.loop(length, size) as start:
-        yield start if isinstance(length, int) and length % size == 0 else start.min(length - size)
+        yield start if _divides(size, length) else start.min(length - size)
 
 
 @contextmanager
@@ -142,7 +147,7 @@ def disjoint_pieces(
 ) -> Iterator[tuple[Value, Callable[[Value, Value], Value]]]:
     """Like `pieces`, with `unless_seen(new, old)`, which gives `old` in the lanes that the piece before covered."""
     with code.loop(length, size, carry) as wanted:
-        if isinstance(length, int) and length % size == 0:
+        if _divides(size, length):
             yield wanted, lambda new, _old: new
             return
         start = wanted.min(length - size)
