@@ -109,6 +109,33 @@ def test_any_box_of_any_chunking(data, monkeypatch, decodes):
     assert max(Counter(decodes).values(), default=0) <= 2
 
 
+@settings(seeded, max_examples=100)
+@given(data=st.data())
+def test_any_runs_of_bytes_of_any_chunking(data, monkeypatch):
+    shape = data.draw(st.lists(st.integers(1, 9), min_size=1, max_size=4))
+    values = numbers(*shape)
+    save(values, chunks=tuple(data.draw(st.integers(1, length)) for length in shape), compression="gzip")
+    budget(monkeypatch, data.draw(st.sampled_from([1, 50, 1000])), 10_000)
+    starts = data.draw(st.lists(st.integers(0, values.nbytes - 1), min_size=1, max_size=5))
+    longest = data.draw(st.sampled_from([4, values.strides[0], values.nbytes]))
+    sizes = [data.draw(st.integers(1, min(longest, values.nbytes - start))) for start in starts]
+    with opened() as source:
+        source.tensors["x"].store.read_runs(starts, sizes, found := memoryview(bytearray(sum(sizes))))
+    assert found == b"".join(values.tobytes()[start:][:size] for start, size in zip(starts, sizes, strict=True))
+
+
+def test_the_real_steps_of_neighbouring_rows_take_one_visit_to_each_tile(monkeypatch):
+    save(chunks=(12, 5, 2))
+    budget(monkeypatch, 1, 10_000)
+    visits, copy = [], tiles._copy
+    monkeypatch.setattr(tiles, "_copy", lambda piece, *where: visits.append(piece) or copy(piece, *where))
+    lengths = np.arange(12) % 4 + 1
+    found = np.empty((lengths.sum(), 6), "f4")
+    with opened() as source:
+        source.tensors["x"].gather(np.arange(12) * X.strides[0], found.ravel(), lengths * X.strides[1])
+    assert np.array_equal(found, X[np.arange(5) < lengths[:, None]]) and len(visits) == 3
+
+
 @pytest.mark.parametrize("filters", FILTERS[:2])
 def test_an_unlimited_axis_that_is_not_the_first(filters):
     save(X, {"libver": "latest"}, chunks=(1, 1, 6), maxshape=(12, None, 6), **filters)
@@ -173,6 +200,7 @@ def test_shuffled_rows_come_from_a_row_major_copy(monkeypatch, decodes):
     save(values, chunks=(16, 8), compression="gzip")
     budget(monkeypatch, 512, 1024)
     monkeypatch.setattr(tiles, "_SLIVER_BYTES", 64)
+    monkeypatch.setattr(tiles, "_COVER_BYTES", 1024)
     with opened() as source:
         source.tensors["x"].gather(order * 256, (got := np.empty_like(values)).ravel(), np.full(160, 256))
         assert np.array_equal(got, values[order]) and max(Counter(decodes).values()) <= 2

@@ -12,11 +12,13 @@ from fusecli.base.slicing import Box, cut, extent
 from fusecli.files import pieces
 from fusecli.files.pieces import FileCache, single_piece
 from fusecli.files.scratch import ScratchFile
-from fusecli.files.stores import Store
+from fusecli.files.stores import MemoryStore, Store
 from fusecli.files.tensors import row_major_strides
 
 _SLIVER_BYTES = 2 << 10
 _SLIVER_COST = 16 << 10  # bytes that could be copied in the time that one takes
+_RUN_COST = 256 << 10  # the same, for a run that is read on its own
+_COVER_BYTES = 16 << 20
 
 
 def tile_shape(shape: Sequence[int], chunk: Sequence[int], itemsize: int, most_chunks: int) -> tuple[int, ...]:
@@ -65,6 +67,32 @@ class TiledStore(Store):
             self._row_major = self._row_major or self._copy_to_scratch()
         self._row_major.read(address, into)
 
+    def read_runs(self, addresses: list[int], sizes: list[int], into: memoryview) -> None:
+        """Where a tile holds several rows, cutting their runs out of one box visits it once, and not for each."""
+        box = self._box_around(addresses, sizes) if len(sizes) > 1 and self._tile[0] > 1 else None
+        if not box or self._slivers > self._most_slivers:
+            super().read_runs(addresses, sizes, into)
+            return
+        cover, (rows, steps, *_) = np.empty([extent(span) for span in box], "u1"), box
+        self._read_box(box, cover)
+        row, in_row = np.divmod(addresses, self._strides[0])
+        in_cover = (row - rows.start) * cover.strides[0] + in_row - steps.start * self._strides[1]
+        MemoryStore(cover).read_runs(in_cover.tolist(), sizes, into)
+
+    def _box_around(self, addresses: list[int], sizes: list[int]) -> Box | None:
+        """None if it would be large, or mostly unwanted."""
+        if len(self._shape) < 2:
+            return None
+        (row_bytes, step_bytes, *_), side, starts = self._strides, self._tile[1], np.array(addresses)
+        rows = slice(min(addresses) // row_bytes, -(-int((starts + sizes).max()) // row_bytes))
+        first, stop = int((starts % row_bytes).min()), int((starts % row_bytes + sizes).max())
+        if stop > row_bytes:  # a run goes on in the next row
+            first = 0
+        # It ends where tiles do, so that they count as used up and are dropped.
+        steps = slice(first // (step_bytes * side) * side, min(-(-stop // (step_bytes * side)) * side, self._shape[1]))
+        box = (rows, steps, *(slice(0, length) for length in self._shape[2:]))
+        return box if math.prod(map(extent, box)) <= min(_COVER_BYTES, sum(sizes) + len(sizes) * _RUN_COST) else None
+
     def _copy_to_scratch(self) -> Store:
         scratch = ScratchFile()
         for span in cut(math.prod(self._shape), 4 * pieces.PIECE_BYTES):
@@ -73,20 +101,24 @@ class TiledStore(Store):
         return scratch
 
     def _read_tiles(self, address: int, into: memoryview) -> None:
-        data, waiting = np.frombuffer(into, "u1"), []
+        data = np.frombuffer(into, "u1")
         for box in self._boxes(address, address + len(into)):
             lengths = [extent(span) for span in box]
             target, data = data[: math.prod(lengths)].reshape(lengths), data[math.prod(lengths) :]
-            for overlap in product(*map(_overlaps, box, self._shape, self._tile)):
-                place, sides, in_tile, in_box = zip(*overlap, strict=True)
-                piece = self._pieces[_dot(place, self._grid_strides)]
-                copy = partial(_copy, piece, sides, in_tile, target[in_box])
-                self._slivers += target[in_box].size < _SLIVER_BYTES
-                # Threads that want the same tiles each decode those that no other has begun.
-                if piece.decoder.is_busy:
-                    waiting.append(copy)
-                else:
-                    copy()
+            self._read_box(box, target)
+
+    def _read_box(self, box: Box, target: np.ndarray) -> None:
+        waiting = []
+        for overlap in product(*map(_overlaps, box, self._shape, self._tile)):
+            place, sides, in_tile, in_box = zip(*overlap, strict=True)
+            piece = self._pieces[_dot(place, self._grid_strides)]
+            copy = partial(_copy, piece, sides, in_tile, target[in_box])
+            self._slivers += target[in_box].size < _SLIVER_BYTES
+            # Threads that want the same tiles each decode those that no other has begun.
+            if piece.decoder.is_busy:
+                waiting.append(copy)
+            else:
+                copy()
         for copy in waiting:
             copy()
 
