@@ -9,6 +9,8 @@ from conftest import call
 from reference import aggregate, assert_close, leading_mask, load, random_mask, random_tensors, save
 from sources import Sample, put
 
+from fusecli.rows import padding
+
 SAMPLE = Sample([9, 4, 6, 3, 9])
 X, MASK, COUNTS = SAMPLE.a, SAMPLE.mask, SAMPLE.counts
 OTHER = random_mask(MASK.shape) | leading_mask([1] * 5, 9)
@@ -69,6 +71,15 @@ def test_a_step_is_padding_only_where_it_holds_the_value_throughout(value, dtype
         x[:, 0, 1:] = float(value)
     result = pooled({"x": x}, f"--pad-value={value} {' '.join(everywhere)}")
     assert_close(result, aggregate([x], "average,last", [OTHER]))
+
+
+@pytest.mark.parametrize("layout", ["BTD", "TBD", "BDT"])
+@pytest.mark.parametrize("elements_at_once", [1, 40, 100])
+def test_padding_is_found_in_any_layout_however_finely_it_is_read(layout, elements_at_once, monkeypatch):
+    monkeypatch.setattr(padding, "MASK_TILE", elements_at_once)
+    x = X.clip(0) * OTHER[..., None]
+    result = pooled({"x": np.einsum(f"BTD->{layout}", x)}, f"--pad-value 0 --layout {layout}")
+    assert_close(result, aggregate([x], "average,last", [x.any(2)]))
 
 
 def test_flags_for_one_feature_leave_the_other_alone():

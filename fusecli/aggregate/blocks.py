@@ -103,7 +103,7 @@ class AggregationBlocks:
         return max(1, min(wanted, self._tile // (_POOLED_COPIES * self._pooled_width)))
 
     def schedule(self) -> Schedule:
-        chunks = chunks_of(self._features, self._tile * self._tiles, self._fewest_rows)
+        chunks = chunks_of(self._features, self._tile * max(2, self._tiles), self._fewest_rows)
         # The steps that are read, and the result, each with what is made of them on the way.
         reading = 0 if self._summing is Summing.WHILE_READING else 3 * self._tile
         footprint = Footprint(reading + 3 * max(self._tile, self._pooled_width), has_kernels=bool(self._summing))

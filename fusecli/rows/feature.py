@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from fusecli.rows.padding import NO_STRIDE, BoundMask, MaskKind, in_order, real_
 from fusecli.rows.readers import PackedReader, RowReader, stored_counts
 from fusecli.rows.steps import PerRow, RowIndices, Steps
 
-_SAMPLED_BYTES, _SAMPLED_ROWS = 16 << 20, 256
+_SAMPLED_BYTES, _SAMPLED_ROWS, _SAMPLED_ELEMENTS = 16 << 20, 256, 4 << 20
 
 
 class Packing(NamedTuple):
@@ -79,12 +80,13 @@ class Feature:
         readers = [self.reader, *(mask.reader for mask in self.masks)]
         return max(1, *(math.ceil(reader.mean_steps * reader.width) for reader in readers))
 
-    @property
+    @cached_property
     def usual_steps(self) -> int:
         """About how many real ones a row has. In a large tensor, the first rows show how much is padding."""
         if not self.masks or self.entry.tensor.nbytes < _SAMPLED_BYTES:
             return math.ceil(self.reader.mean_steps)
-        steps = self.real_steps(range(min(self.rows, _SAMPLED_ROWS)))
+        per_row = max(1, *(int(mask.reader.mean_steps) * mask.reader.width for mask in self.masks))
+        steps = self.real_steps(range(min(self.rows, _SAMPLED_ROWS, _SAMPLED_ELEMENTS // per_row + 1)))
         return max(1, steps.total // max(1, steps.rows))
 
     def stored_steps(self, rows: RowIndices) -> Steps:

@@ -9,14 +9,15 @@ import numpy as np
 from fusecli.base.dtypes import BF16, F16, F32, DType
 from fusecli.base.errors import Choice, InputError, UsageError
 from fusecli.base.minifloats import decode, encode
-from fusecli.base.slicing import cut, indices_of, starts_of
+from fusecli.base.slicing import cut, cut_by_cost, indices_of, starts_of
 from fusecli.base.text import listed
 from fusecli.files.tensors import Tensor
-from fusecli.rows.readers import RowReader
+from fusecli.rows.readers import GridReader, RowReader
 from fusecli.rows.steps import ABSENT, PerRow, RowIndices, Steps, as_array, leading_steps, marked_steps
 
 MaskKind = Literal["mask", "padding-mask", "lengths", "offsets", "pad-value"]
 MASK_TILE = 1 << 19  # mask elements read at once
+Convert = Callable[[np.ndarray], np.ndarray]  # from (steps, width) to (steps,)
 WIDEST_PLAIN_STRIDE = 99  # a wider one is a convolution's, whose window matters
 
 
@@ -87,23 +88,37 @@ class BoundMask(NamedTuple):
     order: np.ndarray | None = None  # for each row of the job, the stored one
     is_for_all: bool = False  # so a flag needn't name its feature
 
-    def read(self, rows: RowIndices, convert: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, rows: RowIndices, convert: Convert) -> tuple[np.ndarray, np.ndarray]:
         """Something for every stored step of some of the job's rows, and each row's number of them."""
         steps = self.reader.all_steps(in_order(rows, self.order))
         if not steps.total:
             return convert(np.ones((0, 1))), steps.each_count
-        span = steps.longest if steps.rows > 1 else MASK_TILE // self.reader.width
-        stored = (self.reader.read(steps.between(some.start, some.stop)) for some in cut(steps.longest, span))
-        parts = [convert(decode(bits, self.reader.dtype).reshape(-1, self.reader.width)) for bits in stored]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts), steps.each_count
+        return self._read_in_tiles(steps, convert), steps.each_count
+
+    def _read_in_tiles(self, steps: Steps, convert: Convert) -> np.ndarray:
+        """A feature that is its own mask is as large as ever, so only what `convert` makes of it is held whole."""
+        reader, most_steps = self.reader, MASK_TILE // self.reader.width
+
+        def of(some: Steps) -> np.ndarray:
+            stored = reader.read(some).reshape(-1, reader.width)
+            return convert(stored if self.kind == "pad-value" else decode(stored, reader.dtype))
+
+        if steps.total <= most_steps:
+            return of(steps)
+        is_time_first = isinstance(reader, GridReader) and reader.is_time_first and isinstance(steps.counts, int)
+        if steps.rows == 1 or is_time_first:
+            spans = (steps.between(span.start, span.stop) for span in cut(steps.longest, most_steps // steps.rows))
+            return np.concatenate([of(some).reshape(steps.rows, -1) for some in spans], 1).ravel()
+        parts = map(steps.of_rows, cut_by_cost(steps.rows, steps.counts, most_steps))
+        return np.concatenate([self._read_in_tiles(some, convert) for some in parts])
 
     def real(self, rows: RowIndices, stored: Steps, owner: str) -> np.ndarray:
         """Whether each of `stored`, which are all the stored steps of the feature `owner`, is real."""
-        return self.for_each_step(rows, stored, owner, self._is_real)
+        return self.for_each_step(
+            rows, stored, owner, self._has_other_values if self.kind == "pad-value" else self._is_real
+        )
 
-    def for_each_step(
-        self, rows: RowIndices, stored: Steps, owner: str, convert: Callable[[np.ndarray], np.ndarray]
-    ) -> np.ndarray:
+    def for_each_step(self, rows: RowIndices, stored: Steps, owner: str, convert: Convert) -> np.ndarray:
         values, samples = self.read(rows, convert)
         wanted, present = stored.each_count, as_array(stored.stored_rows) != ABSENT
         if (wrong := (self.stride.steps(samples) != wanted) & present).any():
@@ -121,10 +136,22 @@ class BoundMask(NamedTuple):
         firsts = indices_of(starts_of(samples), wanted, self.stride.every)
         return values[firsts] & values[firsts + self.stride.window - 1]
 
+    def _has_other_values(self, stored: np.ndarray) -> np.ndarray:
+        """Most steps are settled by their first unit, and most of the rest by repeating its bits."""
+
+        def is_other(some: np.ndarray) -> np.ndarray:
+            values = decode(some, self.reader.dtype)
+            return ~np.isnan(values) if np.isnan(self.pad_value) else values != self.pad_value
+
+        is_real = is_other(stored[:, 0])
+        if self.reader.width > 1 and (doubtful := np.flatnonzero(~is_real)).size:
+            bits = stored[doubtful].view(f"u{stored.itemsize}")
+            if bits.min() != bits.max():
+                mixed = doubtful[(bits != bits[:, :1]).any(1)]
+                is_real[mixed] = is_other(stored[mixed]).any(1)
+        return is_real
+
     def _is_real(self, values: np.ndarray) -> np.ndarray:
-        if self.kind == "pad-value":
-            is_padding = np.isnan(values) if np.isnan(self.pad_value) else values == self.pad_value
-            return ~is_padding.all(1)
         if values.dtype.kind == "f" and np.isnan(values).any():
             raise InputError(f"the mask {self.name} holds NaN", "Make the mask again, from zeros and ones.")
         if self.kind == "padding-mask":
