@@ -251,12 +251,12 @@ def test_stays_inside_its_arrays_and_needs_no_clean_scratch(name, width, shared,
     kernel = prepare(3, width, shared, jit.host()._replace(blocking=blocking))
     for queries, keys in [(1, 1), (1, MOST_PAIRS), (15, 127), (47, 130), (49, 5)]:
         call = random_call([queries], [keys], 3, width, shared)
-        shapes = [call.queries.shape, (queries, 3), (queries, 3), scratch_floats(shape, blocking, keys)]
+        shapes = [(queries, 3), (queries, 3), scratch_floats(shape, blocking, keys)]
         written = [np.full(shape, np.nan, np.float32) for shape in shapes]
         starts = [np.array([0, queries * 3 if shared else queries]), np.array([0, keys])]
         arrays = [fenced(array, side) for array in (*call[:2], *written, *starts)]
         kernel.run(*arrays, 1)
-        np.testing.assert_array_equal(arrays[2], attend(*call, blocking=blocking)[0])
+        np.testing.assert_array_equal(arrays[0], attend(*call, blocking=blocking)[0])
 
 
 def test_threads_share_one_compilation():

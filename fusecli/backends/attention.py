@@ -85,12 +85,12 @@ class Attention(NamedTuple):
     # If set, float32 NumPy arrays go to a kernel compiled for rows of about so many queries, where one can be.
     compiled_for: int | None = None
 
-    def attend(self, queries: Tokens, keys_values: Tokens) -> Attended:
+    def attend(self, queries: Tokens, keys_values: Tokens, reuse_queries: bool = False) -> Attended:
         if self.compiled_for:
             from fusecli.backends.compiled.attention import attend, target_for
 
             if target := target_for(self.compiled_for, self.heads, self.shared):
-                return Attended(*attend(queries, keys_values, self.heads, self.shared, target))
+                return Attended(*attend(queries, keys_values, self.heads, self.shared, target, reuse_queries))
         widths = (queries.values.shape[-1], self.heads)
         mixed, log_total = by_rectangle(self._attend_rectangle, queries, keys_values, widths, self.ops)
         if keys_values.counts is not None and not keys_values.counts.all():

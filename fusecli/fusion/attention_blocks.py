@@ -150,7 +150,8 @@ class AttentionBlocks:
             if self._strategy.one_key:
                 mixed, log_total = _only_value(queries, next(keys_values()), ops), None
             else:
-                mixed, log_total = _attend_over_spans(attention, queries, keys_values())
+                is_last_use = len(spans) == 1 and not self._weights_writer
+                mixed, log_total = _attend_over_spans(attention, queries, keys_values(), is_last_use)
                 mixed = ops.cast(mixed, worker.arithmetic).reshape(*queries.values.shape[:-1], mixed.shape[1])
             if self._weights_writer and block.queries.total and keys.steps.total:
                 for span, tokens in zip(spans, keys_values(), strict=True):
@@ -174,8 +175,10 @@ class AttentionBlocks:
             block.head.add(block.number, block.rows, as_tokens(fused, block.queries), worker)
 
 
-def _attend_over_spans(attention: Attention, queries: Tokens, keys_values: Iterator[Tokens]) -> Attended:
-    attended = attention.attend(queries, next(keys_values))
+def _attend_over_spans(
+    attention: Attention, queries: Tokens, keys_values: Iterator[Tokens], reuse_queries: bool
+) -> Attended:
+    attended = attention.attend(queries, next(keys_values), reuse_queries)
     for number, tokens in enumerate(keys_values):
         attended = attention.merge(attended, attention.attend(queries, tokens), in_float64=number >= _SPANS_IN_FLOAT32)
     return attended

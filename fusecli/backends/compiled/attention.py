@@ -24,7 +24,7 @@ def _shape(heads: int, width: int, shared: bool) -> Shape:
 
 
 def attend(
-    queries: Tokens, keys_values: Tokens, heads: int, shared: bool, target: Target
+    queries: Tokens, keys_values: Tokens, heads: int, shared: bool, target: Target, reuse_queries: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's queries attend over its own keys. Scores are in bits: a key weighs 2^(q·k).
 
@@ -32,20 +32,21 @@ def attend(
     `shared`, one vector of that width is both for every head.
 
     Returns the weighted means of the values, (queries, heads * width), and log2 of the total weights, (queries, heads).
-    A row with no keys gives 0 and -inf.
+    A row with no keys gives 0 and -inf. With `reuse_queries`, the means may take the queries' place.
     """
-    inputs = _as_carray(queries.packed), _as_carray(keys_values.packed)
-    shape = _shape(heads, _checked_width(*inputs, heads, shared), shared)
+    mixed, keys = _as_carray(queries.packed), _as_carray(keys_values.packed)
+    shape = _shape(heads, _checked_width(mixed, keys, heads, shared), shared)
     (query_starts, _), (key_starts, most_keys) = row_starts(queries), row_starts(keys_values)
     if queries.rows != keys_values.rows:
         raise ValueError(f"there are {queries.rows} rows of queries but {keys_values.rows} of keys")
 
-    mixed = aligned_floats(*inputs[0].shape)
+    if not reuse_queries:
+        mixed = mixed.copy()
     shifts, totals = np.empty((2, len(mixed), heads), np.float32)
     if len(mixed) and most_keys:
         scratch = aligned_floats(scratch_floats(shape, target.blocking, most_keys))
         starts = [query_starts * heads if shared else query_starts, key_starts]
-        prepare(heads, shape.width, shared, target).run(*inputs, mixed, shifts, totals, scratch, *starts, queries.rows)
+        prepare(heads, shape.width, shared, target).run(mixed, keys, shifts, totals, scratch, *starts, queries.rows)
     if not most_keys or (keys_values.counts is not None and not keys_values.counts.all()):
         keyless = np.repeat(keys_values.each_count == 0, queries.each_count)
         mixed[keyless], shifts[keyless], totals[keyless] = 0, -np.inf, 1

@@ -22,8 +22,8 @@ class Head(NamedTuple):
     width: int
 
 
-def attend(query: Value, head: Head, mixed: Value, scratch: Value, lanes: int) -> tuple[Value, Value]:
-    """Writes `mixed`, and gives the softmax's denominator as (shift, total). A score fills all lanes of a vector."""
+def attend(query: Value, head: Head, scratch: Value, lanes: int) -> tuple[Value, Value]:
+    """Replaces `query` by its mixture, and gives the denominator as (shift, total). A score fills a whole vector."""
     code, lanes = query.code, lanes_within(head.width, min(lanes, _MOST_LANES))
     peak = [code.constant(LOWEST, lanes=lanes)]
     with code.loop(head.key_count, carry=peak) as key:
@@ -43,5 +43,5 @@ def attend(query: Value, head: Head, mixed: Value, scratch: Value, lanes: int) -
         with code.loop(head.key_count, carry=sums) as key:
             weight = ((scratch + key * lanes).load(lanes) * share).repeat(size // lanes)
             sums[0] = weight.math("fmuladd", (head.values + (key * head.stride + unit)).load(size), sums[0])
-        (mixed + unit).store(sums[0])
+        (query + unit).store(sums[0])
     return peak[0].first(), total[0].first()

@@ -25,12 +25,11 @@ class Shape(NamedTuple):
 
 
 class _Row(NamedTuple):
-    """Where a row's first query, key, value and results lie."""
+    """Where a row's first query, key, value and denominator lie."""
 
     queries: Value
     keys: Value
     values: Value
-    mixed: Value
     shifts: Value
     totals: Value
     query_count: Value
@@ -44,20 +43,18 @@ def scratch_floats(shape: Shape, blocking: Blocking, most_keys: int) -> int:
 
 
 def write_attention(shape: Shape, target: Target) -> Function:
-    """The `starts` have an entry for each row and one for the end. A row with no keys is left unwritten."""
+    """Each query is replaced by its mixture, unless its row has no keys. The `starts` also have the last row's end."""
     heads, width, shared = shape
-    arrays = dict.fromkeys(["queries", "keys_values", "mixed", "shifts", "totals", "scratch"], "float*")
+    arrays = dict.fromkeys(["queries", "keys_values", "shifts", "totals", "scratch"], "float*")
     code = Function("attend", **arrays, query_starts="i64*", key_starts="i64*", rows="i64")
-    queries, keys_values, mixed, shifts, totals, scratch, query_starts, key_starts, rows = code.arguments
+    queries, keys_values, shifts, totals, scratch, query_starts, key_starts, rows = code.arguments
 
     with subnormals_flushed(code, target.triple), code.loop(rows) as number:
         first_query, query_count = row_extent(query_starts, number)
         first_key, key_count = row_extent(key_starts, number)
         at, keys = first_query * heads, keys_values + first_key * shape.key_stride
         values = keys if shared else keys + heads * width
-        row = _Row(
-            queries + at * width, keys, values, mixed + at * width, shifts + at, totals + at, query_count, key_count
-        )
+        row = _Row(queries + at * width, keys, values, shifts + at, totals + at, query_count, key_count)
         pairs = query_count * key_count
         with code.when(pairs > direct.MOST_PAIRS):
             _by_tiles(row, scratch, shape, target.blocking)
@@ -71,7 +68,7 @@ def _by_queries(row: _Row, scratch: Value, shape: Shape, blocking: Blocking) -> 
     with code.loop(row.query_count) as query, code.loop(heads) as head:
         own = direct.Head(row.keys + head * width, row.values + head * width, row.key_count, shape.key_stride, width)
         at = query * heads + head
-        shift, total = direct.attend(row.queries + at * width, own, row.mixed + at * width, scratch, blocking.lanes)
+        shift, total = direct.attend(row.queries + at * width, own, scratch, blocking.lanes)
         (row.shifts + at).store(shift)
         (row.totals + at).store(total)
 
@@ -82,7 +79,7 @@ def _by_tiles(row: _Row, scratch: Value, shape: Shape, blocking: Blocking) -> No
     tile_queries, tile_keys = blocking.strips * blocking.lanes, blocking.tile_keys
     lookaheads = [
         Lookahead([row.keys] if shared else [row.keys, row.values], row.key_count, shape.key_stride, width),
-        Lookahead([row.queries, row.mixed], row.query_count, heads * width, width),
+        Lookahead([row.queries], row.query_count, heads * width, width),
     ]
     with code.loop(heads) as head:
         for lookahead in lookaheads:
@@ -101,7 +98,7 @@ def _by_tiles(row: _Row, scratch: Value, shape: Shape, blocking: Blocking) -> No
                 tile.score(keys + key * width, count)
                 tile.weigh(count)
                 tile.mix(values + key * width, count)
-            tile.finish(row.mixed + at * width, row.shifts + at, row.totals + at)
+            tile.finish(row.queries + at * width, row.shifts + at, row.totals + at)
 
 
 def _gathered(keys: Value, values: Value, count: Value, into: Value, shape: Shape) -> tuple[Value, Value]:
