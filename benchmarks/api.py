@@ -17,6 +17,12 @@ from fusecli import aggregate_multiscale
 Call = Callable[[Sequence[Tensor], plain.Masks], Tensor]
 _LEAST_SECONDS = 0.1  # for one run, which repeats a quicker call
 
+
+def _maximum(x: Tensor) -> Tensor:
+    """The faster of torch's two in each direction. Where steps tie, `amax` would also share out the gradient."""
+    return x.max(1).values if x.requires_grad else x.amax(1)
+
+
 CALLS: dict[str, tuple[Call, Call]] = {
     "last": (lambda xs, _: aggregate_multiscale(xs), lambda xs, _: torch.cat([x[:, -1] for x in xs], -1)),
     "average": (
@@ -31,7 +37,7 @@ CALLS: dict[str, tuple[Call, Call]] = {
         lambda xs, _: aggregate_multiscale(xs, "average", normalize=True),
         lambda xs, _: functional.normalize(torch.cat([x.mean(1) for x in xs], -1)),
     ),
-    "max": (lambda xs, _: aggregate_multiscale(xs, "max"), lambda xs, _: torch.cat([x.amax(1) for x in xs], -1)),
+    "max": (lambda xs, _: aggregate_multiscale(xs, "max"), lambda xs, _: torch.cat(list(map(_maximum, xs)), -1)),
     "flatten": (lambda xs, _: aggregate_multiscale(xs, "flatten"), lambda xs, _: torch.cat(xs, -1).flatten(1)),
 }
 
