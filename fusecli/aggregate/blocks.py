@@ -20,8 +20,9 @@ from fusecli.engine.footprint import Footprint
 from fusecli.engine.plan import Plan, Schedule
 from fusecli.engine.step_results import StepLayout
 from fusecli.engine.worker import Worker, row_of_step
+from fusecli.files.stores import CALL_BYTES
 from fusecli.rows.binding import step_reader
-from fusecli.rows.blocks import Rows, chunks_of, larger, spans_of
+from fusecli.rows.blocks import Rows, chunks_of, is_read_to_find_steps, larger, spans_of
 from fusecli.rows.contents import Contents
 from fusecli.rows.feature import Feature, real_steps_of
 from fusecli.rows.padding import MASK_TILE, BoundMask
@@ -68,6 +69,13 @@ class _Block(NamedTuple):
     segments: tuple[np.ndarray, np.ndarray] | None  # each row's row of the input, and its id
 
 
+def _tiles_per_read(features: Sequence[Feature]) -> int:
+    """A tile stays in the caches, which is best unless finding the steps costs more than reading them."""
+    if any(f.order is not None and f.row_elements * f.reader.dtype.itemsize < CALL_BYTES for f in features):
+        return 4  # the more shuffled rows a block has, the more of them share a call
+    return 2 if is_read_to_find_steps(features) else 1
+
+
 class AggregationBlocks:
     def __init__(
         self,
@@ -78,7 +86,7 @@ class AggregationBlocks:
         summing: Summing | None,
         backend: Backend,
     ) -> None:
-        self._plan, self._features, tile = plan, plan.features, backend.budget.tile
+        self._plan, self._features, tile = plan, plan.features, backend.budget.tile * _tiles_per_read(plan.features)
         self._summing, self._tiles = summing, summing.value if summing else 1
         self._layout, self._segments, self._tile = layout, segments, tile
         self._result, self._ends = plan.computed[0], recipe.ends
@@ -103,9 +111,10 @@ class AggregationBlocks:
         return max(1, min(wanted, self._tile // (_POOLED_COPIES * self._pooled_width)))
 
     def schedule(self) -> Schedule:
-        chunks = chunks_of(self._features, self._tile * max(2, self._tiles), self._fewest_rows)
+        chunks = chunks_of(self._features, self._tile * self._tiles, self._fewest_rows)
         # The steps that are read, and the result, each with what is made of them on the way.
-        reading = 0 if self._summing is Summing.WHILE_READING else 3 * self._tile
+        holds_steps = self._plan.reads_all_steps and self._summing is not Summing.WHILE_READING
+        reading = 3 * self._tile if holds_steps else 0
         footprint = Footprint(reading + 3 * max(self._tile, self._pooled_width), has_kernels=bool(self._summing))
         # Without masks, the blocks of a small file are those of every file of its shape.
         is_fixed = len(chunks) == 1 and self._reads_ends and not any(feature.masks for feature in self._features)

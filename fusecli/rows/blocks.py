@@ -141,13 +141,17 @@ def _is_same_read(ours: Steps, theirs: Steps) -> bool:
     return same_rows and ours.same_as(theirs)
 
 
+def is_read_to_find_steps(features: Sequence[Feature]) -> bool:
+    """As lists are, and features that are padded with a value."""
+    readers = [mask.reader for feature in features for mask in feature.masks]
+    return any(isinstance(feature.reader, ListReader) or feature.reader in readers for feature in features)
+
+
 def chunks_of(features: Sequence[Feature], block_elements: int, fewest_rows: int = 1) -> list[slice]:
     """Ranges of rows whose real steps are found together, and then shared out among blocks."""
     readers = [mask.reader for feature in features for mask in feature.masks]
-    # Finding the steps of lists, or of features that are padded with a value, reads the feature, and the blocks
-    # should follow while that is still at hand.
-    reads_features = any(isinstance(f.reader, ListReader) or f.reader in readers for f in features)
-    stored = block_elements * (1 if reads_features else _BLOCKS_PER_CHUNK)
+    # The blocks should follow while what was read is still at hand.
+    stored = block_elements * (1 if is_read_to_find_steps(features) else _BLOCKS_PER_CHUNK)
     mask_steps = max([1, *(int(reader.mean_steps) for reader in readers)])
     rows = min(stored // max([feature.row_elements for feature in features]), padding.MASK_TILE // mask_steps)
     return cut(features[0].rows, max(rows, fewest_rows))
