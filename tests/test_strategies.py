@@ -95,7 +95,9 @@ def test_hard_numbers(shapes, case, norm, monkeypatch):
 @pytest.mark.parametrize("shapes", SHAPES.values(), ids=SHAPES)
 @pytest.mark.parametrize("case", ["plain", "steep softmax"])
 def test_backends_and_block_sizes(shapes, case, everywhere, monkeypatch):
-    Problem(shapes, case).check([(case == "plain",) * len(shapes)], monkeypatch, *everywhere)
+    # Under a steep softmax a few roundings decide the error, so the definition's own is anything up to 2e-6.
+    floor = 3e-7 if case == "plain" else 2e-6
+    Problem(shapes, case).check([(case == "plain",) * len(shapes)], monkeypatch, *everywhere, floors=(floor, floor))
 
 
 @pytest.mark.parametrize("case", CASES)
