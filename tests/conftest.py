@@ -3,16 +3,15 @@
 import io
 import json
 import os
-import re
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout, suppress
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from fusecli.backends.base import Budget
@@ -29,17 +28,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_ignore_collect(collection_path):
-    """Where torch has no build yet, as on a new Python, the files that don't need it still run."""
-    if collection_path.suffix == ".py" and not find_spec("torch"):
-        return bool(re.search(r"^import (safetensors\.)?torch$", collection_path.read_text(), re.MULTILINE)) or None
-    return None
-
-
 def pytest_collection_modifyitems(config, items):
     """Deselect the tests whose markers ask for what this machine lacks."""
-    has_gpu = find_spec("torch") and import_module("torch").cuda.is_available()
-    present = {"torch": find_spec("torch"), "cuda": has_gpu, "cupy": has_gpu and find_spec("cupy")}
+    has_gpu = torch.cuda.is_available()
+    present = {"cuda": has_gpu, "cupy": has_gpu and find_spec("cupy")}
     lacking = {name for name, is_present in present.items() if not is_present}
     unfit = {item for item in items if lacking & {marker.name for marker in item.iter_markers()}}
     config.hook.pytest_deselected(items=list(unfit))
@@ -101,7 +93,7 @@ def in_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
 @pytest.fixture(
     params=[
         pytest.param(("numpy", "cpu"), id="numpy"),
-        pytest.param(("torch", "cpu"), id="torch", marks=pytest.mark.torch),
+        pytest.param(("torch", "cpu"), id="torch"),
         pytest.param(("torch", "cuda"), id="torch-cuda", marks=pytest.mark.cuda),
         pytest.param(("cupy", "cuda"), id="cupy", marks=pytest.mark.cupy),
     ]

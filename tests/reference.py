@@ -11,8 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+import torch
 from conftest import call
 from safetensors import deserialize, safe_open
+from safetensors.torch import save_file
 
 POOLINGS = {
     "last": lambda steps: steps[-1],
@@ -182,9 +184,6 @@ def random_weights(widths, hidden, norm=True, seed=0):
 def save(path, tensors, metadata=None):
     """NumPy arrays, or torch tensors for the types that NumPy lacks."""
     if any(hasattr(x, "contiguous") for x in tensors.values()):
-        import torch
-        from safetensors.torch import save_file
-
         copies = {name: x if torch.is_tensor(x) else torch.from_numpy(np.array(x)) for name, x in tensors.items()}
         save_file({name: x.contiguous().clone() for name, x in copies.items()}, path, metadata)
     else:

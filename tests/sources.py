@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from reference import leading_mask, save
 
 GARBAGE = 1e3  # in the padding, where any use of it shows
@@ -53,8 +54,6 @@ def put(path, content):
     elif path.suffix == ".pkl":
         path.write_bytes(pickle.dumps(content))
     elif path.suffix == ".pt":
-        import torch
-
         torch.save({name: torch.from_numpy(values) for name, values in content.items()}, path)
     elif path.suffix == ".h5":
         with h5py.File(path, "w") as file:
@@ -87,12 +86,11 @@ class Source(NamedTuple):
     write: Callable  # takes a sample, and gives the arguments that read it
     names: tuple[str, ...] = ("a", "b")  # of its features, which are the sample's first layers
     steps: str = "right"  # where a result that keeps steps has its padding, or "packed"
-    needs_torch: bool = False
     for_each: tuple[str, ...] = ()  # flags that say that one mask is for both features, which a fusion doesn't assume
 
 
 def _one_file(name, content, flags="", **settings):
-    return Source(lambda x: [put(name, content(x)), *flags.split()], needs_torch=name.endswith(".pt"), **settings)
+    return Source(lambda x: [put(name, content(x)), *flags.split()], **settings)
 
 
 def _stacked(axes, name="in.safetensors", layers=None):
@@ -113,7 +111,7 @@ def _file_each(suffix, content, flags, **settings):
             put(f"in/s{5 * i}{suffix}", content(a, b))
         return ["in", "--merge", *flags.split()]
 
-    return Source(write, needs_torch=suffix == ".pt", **settings)
+    return Source(write, **settings)
 
 
 def _in_batches(x):
@@ -212,7 +210,4 @@ SOURCES = {
 
 def sources(*names):
     """As parameters; by default, all."""
-    return [
-        pytest.param(SOURCES[name], id=name, marks=[pytest.mark.torch] if SOURCES[name].needs_torch else [])
-        for name in names or SOURCES
-    ]
+    return [pytest.param(SOURCES[name], id=name) for name in names or SOURCES]

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 from conftest import call
 from reference import load, recorded, save
 
@@ -33,8 +34,6 @@ def _hdf5(path, tensors):
 
 
 def _torch(path, tensors):
-    import torch
-
     torch.save({name: x if isinstance(x, list) else torch.from_numpy(x) for name, x in tensors.items()}, path)
 
 

@@ -32,8 +32,6 @@ def test_shell_examples_run(page, sample_data):
     script = "\n".join(blocks(page, "sh"))
     if "jq " in script and not shutil.which("jq"):
         pytest.skip("jq isn't installed")
-    if "fusecli fit" in script:
-        pytest.importorskip("torch")
     Path("bin").mkdir()
     Path("bin/fusecli").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m fusecli "$@"\n')
     Path("bin/fusecli").chmod(0o755)
@@ -51,7 +49,6 @@ def test_the_recipe_for_a_folder_and_its_labels(sample_data):
     assert_close(np.stack(table.aggregated), aggregate([images], "average,max"))
 
 
-@pytest.mark.torch
 @pytest.mark.parametrize("code", blocks(ROOT / "docs/python.md", "python"))
 def test_python_examples_run(code):
     exec(code, {})

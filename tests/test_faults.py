@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from conftest import call, spawn
 from reference import (
     aggregate,
@@ -32,6 +33,7 @@ from fusecli import aggregate_multiscale
 from fusecli.backends import numpy_backend
 from fusecli.backends.choice import start_backend
 from fusecli.backends.compiled import halves
+from fusecli.backends.torch_ops import TorchOps
 from fusecli.base import cores
 from fusecli.engine import plan
 from fusecli.files import atomic
@@ -153,8 +155,6 @@ def test_a_sequence_of_uneven_scales_is_not_saved_where_its_zeros_would_be_forgo
 @pytest.fixture
 def flushing():
     """This thread reads subnormal numbers as zero."""
-    import torch
-
     assert torch.set_flush_denormal(True)
     yield
     torch.set_flush_denormal(False)
@@ -178,7 +178,6 @@ def copied(x, *flags):
     return output_of("aggregate", {"x": x}, "--mode", "none", "--allow-nonfinite", "--threads", 1, *flags)["aggregated"]
 
 
-@pytest.mark.torch
 @pytest.mark.parametrize("only_finite", [True, False])
 def test_every_float16_survives_flushing(only_finite, either_widening, flushing):
     x = (ALL_HALVES[np.isfinite(ALL_HALVES)] if only_finite else ALL_HALVES).reshape(-1, 64)
@@ -186,11 +185,8 @@ def test_every_float16_survives_flushing(only_finite, either_widening, flushing)
     assert_same_values(copied(x, "--dtype", "float16"), x)
 
 
-@pytest.mark.torch
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
 def test_every_float8_survives_flushing(name, request):
-    import torch
-
     x = torch.arange(256, dtype=torch.uint8).view(getattr(torch, name))
     x = x[x.float().isfinite()][None]
     expected = x.float().numpy()
@@ -198,7 +194,6 @@ def test_every_float8_survives_flushing(name, request):
     assert_same_values(copied(x), expected)
 
 
-@pytest.mark.torch
 def test_small_float16_survives_flushing_in_python(flushing):
     x = np.tile(ALL_HALVES[1:1024], (2, 4, 1))
     assert_same_values(aggregate_multiscale([x], "average"), x[:, 0])
@@ -336,12 +331,7 @@ def test_running_out_of_memory_on_the_cpu_is_not_sent_to_the_cpu(monkeypatch):
     assert "out of memory" in error and "--threads" in error and "--device" not in error
 
 
-@pytest.mark.torch
 def test_torch_running_out_of_memory_on_the_cpu_is_not_either(monkeypatch):
-    import torch
-
-    from fusecli.backends.torch_ops import TorchOps
-
     monkeypatch.setattr(TorchOps, "sum_steps", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     error = call(
         "aggregate", put("in.npy", BATCHES[0]), "-m", "sum", "--backend", "torch", "--device", "cpu", status=1

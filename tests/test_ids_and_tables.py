@@ -37,9 +37,7 @@ def inputs(in_empty_folder):
 # Text
 
 
-@pytest.mark.parametrize(
-    "suffix", ["npz", "pkl", "h5", "parquet", "arrow", pytest.param("pt", marks=pytest.mark.torch)]
-)
+@pytest.mark.parametrize("suffix", ["npz", "pkl", "h5", "parquet", "arrow", "pt"])
 def test_text_is_kept_from_every_format(suffix):
     found = result("aggregate --mode average --keep name", put(f"x.{suffix}", h=H, name=IDS))
     assert found["name"] == IDS
@@ -298,7 +296,6 @@ def test_probe_scores_scattered_rows_as_it_does_one_file():
     assert (joined["rows"], joined["notes"]) == (59, ["1 row without a partner was left out"])
 
 
-@pytest.mark.torch
 def test_fit_trains_on_scattered_rows_as_it_does_on_one_file():
     whole, joined = (report(f"fit {inputs} --hidden-dim 8 --epochs 2 -o w --force") for inputs in scattered())
     assert joined["digest"] == whole["digest"]
@@ -384,7 +381,6 @@ def test_tables_that_are_not_written(flags, status, message):
     assert os.listdir() == ["in.npz"]
 
 
-@pytest.mark.torch
 @pytest.mark.parametrize(
     ("y", "names"),
     [
@@ -404,7 +400,6 @@ def test_predictions_give_each_id_its_class_and_probability(y, names):
     assert_close(np.array(table["probability"], "f8"), odds.max(1) / odds.sum(1))
 
 
-@pytest.mark.torch
 @pytest.mark.parametrize(
     ("y", "columns"), [(G[:, 0, 0], ["prediction"]), (G[:, 0, :2], ["prediction_0", "prediction_1"])]
 )

@@ -88,7 +88,6 @@ def test_several_columns_are_one_target():
     assert "--task regress" in refusal("probe a.npz --features x --target u,n")
 
 
-@pytest.mark.torch
 def test_weights_keep_to_the_layers_that_they_were_trained_on():
     os.mkdir("in")
     for i, states in enumerate(random_tensors(h=(12, 4, 1, 3, 5))["h"]):

@@ -401,8 +401,9 @@ def test_other_tools_files_are_called_what_they_are():
     for array in (X.numpy(), objects("a")):
         joblib.dump({"a": array}, "dump")
         assert "joblib.load" in refusal(Path("dump").read_bytes())
-    with warnings.catch_warnings(action="ignore"):
-        torch.jit.save(torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)), "program.pt")
+    torch.save(X, "program.pt")
+    with zipfile.ZipFile("program.pt", "a") as archive:  # what marks TorchScript, which torch can no longer save
+        archive.writestr("program/constants.pkl", pickle.dumps(()))
     with Source("program.pt", "program") as source, pytest.raises(FileError, match="TorchScript"):
         torch_reader.read_torch(source, source.open("program.pt"))
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from conftest import call
 from reference import (
     POOLINGS,
@@ -52,12 +53,10 @@ UNEVEN_RECIPES = [
 ]
 
 
-@pytest.fixture(params=["numpy", pytest.param("torch", marks=pytest.mark.torch)])
+@pytest.fixture(params=["numpy", "torch"])
 def as_array(request):
     if request.param == "numpy":
         return np.asarray
-    import torch
-
     return torch.tensor
 
 
@@ -137,10 +136,7 @@ def test_the_deviation_of_values_whose_squares_are_out_of_range(value, place):
     assert_close(result["aggregated"] / value, aggregate([x], "std") / value)
 
 
-@pytest.mark.torch
 def test_the_deviation_of_one_step_has_a_gradient_of_zero():
-    import torch
-
     x = torch.tensor(SAMPLE.a[:2, :4], requires_grad=True)
     aggregate_multiscale([x], "std", lengths=[1, 4]).sum().backward()
     assert not x.grad[0].any()

@@ -82,7 +82,7 @@ def test_every_source_gives_the_same(source, everywhere):
 
 @settings(max_examples=60)
 @given(
-    st.sampled_from([name for name, source in SOURCES.items() if not source.needs_torch]),
+    st.sampled_from(list(SOURCES)),
     st.lists(st.integers(1, 7), min_size=1, max_size=6),
     st.integers(1, 5),
     st.sampled_from([*POOLINGS, ALL_MODES, "sequence", "flatten"]),
@@ -120,7 +120,6 @@ def test_rows_from_files_and_tensors_carry_their_names(source):
     assert texts(again["id"]) == ["s0", "s5", "s10", "s15", "s20", "s25", "s30"]
 
 
-@pytest.mark.torch
 @pytest.mark.parametrize("source", sources("BTLD", "files-npy", "tensors-h5", "packed-offsets", "lists-parquet"))
 def test_fit_learns_from_any_source_what_it_learns_from_a_padded_batch(source):
     sample = Sample([1 + i % 5 for i in range(20)])

@@ -118,9 +118,7 @@ def test_padding_that_no_mask_covers_stops_the_run(content, remedy, command):
     assert remedy in error and "--no-mask" in error
 
 
-@pytest.mark.parametrize(
-    "command", [["probe"], pytest.param(["fit", "-o", "w", "--hidden-dim", 8], marks=pytest.mark.torch)]
-)
+@pytest.mark.parametrize("command", [["probe"], ["fit", "-o", "w", "--hidden-dim", 8]])
 @pytest.mark.parametrize("tensors", [{"x": X, "seq_len": COUNTS}, {"x": RIGHT}], ids=["lengths", "zeros"])
 def test_it_stops_learning_too(command, tensors):
     many = {name: np.concatenate([values] * 8) for name, values in tensors.items()}
@@ -206,7 +204,6 @@ def test_the_report_says_which_mask_each_feature_had():
     assert remarks == ["masked by a_lengths", "no mask", "padded where c is 0", "masked by m at stride 2"]
 
 
-@pytest.mark.torch
 def test_fitted_weights_read_a_file_as_they_were_trained():
     sample = Sample([1 + i % 6 for i in range(20)])
     tensors = {"x": sample.a.swapaxes(0, 1), "n": 2 * sample.counts, "y": np.arange(20) % 2}

@@ -12,7 +12,7 @@ from fusecli.learning.standardising import standardiser_of
 from fusecli.learning.targets import Targets
 
 FIT = "fit --hidden-dim 8 --heads 2 --epochs 1 -o w.safetensors --force --threads 1"
-COMMANDS = ["probe", pytest.param(FIT, marks=pytest.mark.torch, id="fit")]
+COMMANDS = ["probe", pytest.param(FIT, id="fit")]
 X = random_tensors(x=(40, 3))["x"]
 Y = np.arange(40) % 2
 VALUES = X[:, 0] + np.arange(40) / 10
@@ -30,7 +30,6 @@ def r_squared(predicted, actual):
 # Which rows are held out
 
 
-@pytest.mark.torch
 @pytest.mark.parametrize(
     ("flags", "validation", "test"),
     [
@@ -61,7 +60,6 @@ def test_fit_scores_the_rows_of_the_split_beside_the_training_rows_mean(flags, v
         assert found[part] == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.torch
 @pytest.mark.parametrize(("flags", "held_out"), [("", [*range(24, 30), 38, 39]), ("--split last", range(32, 40))])
 def test_the_end_of_each_class_is_held_out_and_the_baseline_is_the_commonest(flags, held_out):
     y = (np.arange(40) >= 30).astype("i8")
@@ -207,7 +205,6 @@ def test_blocks_are_standardised_as_one_table_and_a_constant_column_is_only_cent
     np.testing.assert_allclose(found.scale, [*values.std(0)[:2], 1], 1e-7)
 
 
-@pytest.mark.torch
 def test_the_rows_held_out_have_no_part_in_the_weights():
     spoiled = np.where(SPLIT == "train", 1, 1000)
     digests = [

@@ -6,6 +6,7 @@ import os
 import numpy as np
 import pytest
 import reference
+import torch
 from reference import assert_close, load, output_of, random_mask, random_tensors, random_weights, recorded, save
 from table_reference import put, refusal, report, result, run
 
@@ -211,11 +212,8 @@ def test_a_block_with_its_own_names_loads_once_they_are_mapped():
     np.testing.assert_equal(load("w.safetensors"), ATTENTION | POST_NORM)
 
 
-@pytest.mark.torch
 @pytest.mark.parametrize("fusion", ["attention", "concat", "mlp"])
 def test_the_deployed_weights_of_a_checkpoint_win_over_its_raw_ones(fusion):
-    import torch
-
     deployed = ATTENTION if fusion == "attention" else block(fusion)
     raw = {name: 2 * values for name, values in deployed.items()}
     stage, others = "encoding_pipeline.fusion_stages.0.", {"decoder.projections.0.weight": A[0]}
@@ -259,12 +257,9 @@ def module_of(fusion, **options):
 
 
 def as_torch(arrays):
-    import torch
-
     return {name: torch.from_numpy(values) for name, values in arrays.items()}
 
 
-@pytest.mark.torch
 @pytest.mark.parametrize(
     ("fusion", "numbers", "options"),
     [
@@ -285,19 +280,16 @@ def test_a_module_gives_the_values_of_the_definition_and_of_its_saved_file(fusio
     assert_close(output_of("fuse", tensors, "--weights", "w.safetensors")["fused"], expected)
 
 
-@pytest.mark.torch
 def test_parameters_are_in_the_order_that_a_saved_optimizer_of_versatil_expects():
     assert [name.split(".")[0] for name, _ in module_of("mlp").named_parameters()] == ["mlp"] * 4 + ["projections"] * 4
 
 
-@pytest.mark.torch
 def test_padding_does_not_reach_the_gradients():
     module, (tensors, masks) = module_of("mlp").train(), with_padding(FEATURES)
     module(as_torch(tensors), masks).sum().backward()
     assert all(one.grad.isfinite().all() and one.grad.any() for one in module.parameters())
 
 
-@pytest.mark.torch
 def test_post_norm_in_python():
     module = fusecli.AttentionFusion(["a", "b"], "fused", 8, number_of_heads=2, use_post_norm=True)
     module.load_state_dict(as_torch(ATTENTION | POST_NORM))
@@ -306,7 +298,6 @@ def test_post_norm_in_python():
     assert_close(found.detach().numpy(), post_normed([A, B]))
 
 
-@pytest.mark.torch
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
@@ -354,7 +345,6 @@ def uneven(form):
     return features | tensors, means, [None] * (2 - len(masks)) + masks
 
 
-@pytest.mark.torch
 @pytest.mark.parametrize(("fusion", "form"), [("concat", "tokens"), ("mlp", "mixed"), ("mlp", "frames")])
 def test_weights_from_fit_fuse_each_features_mean(everywhere, fusion, form):
     tensors, means, _ = uneven(form)
@@ -366,7 +356,6 @@ def test_weights_from_fit_fuse_each_features_mean(everywhere, fusion, form):
     assert_close(found["prediction"], pooled @ weights["head.weight"][0] + weights["head.bias"])
 
 
-@pytest.mark.torch
 @pytest.mark.parametrize("form", UNEVEN)
 def test_they_do_so_in_python_too_and_once_saved_again(form):
     tensors, means, masks = uneven(form)

@@ -5,13 +5,11 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.util import find_spec
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from fusecli.backends.base import Backend
 from fusecli.backends.numpy_backend import NumpyBackend
 from fusecli.base.errors import DeviceError, UsageError
-
-T = TypeVar("T")
 
 # Rough rates, for an H100 beside 16 cores.
 _CORE_FLOPS = 80e9
@@ -65,7 +63,7 @@ class Fallback:
     def __init__(self, candidates: Sequence[tuple[str, str]]) -> None:
         self._candidates = list(candidates)
 
-    def attempt(self, work: Callable[[str, str], T]) -> T:
+    def attempt[T](self, work: Callable[[str, str], T]) -> T:
         while True:
             try:
                 return work(*self._candidates[0])

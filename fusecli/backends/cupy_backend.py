@@ -56,7 +56,7 @@ class CupyLane(NumpyOps):
 
     def load(self, stored: np.ndarray, dtype: DType, as_dtype: DType) -> Array:
         # Cross the bus in the order of memory, and put the axes back on the other side.
-        order = np.argsort(stored.strides, kind="stable")[::-1]
+        order = np.argsort(stored.strides, kind="stable")[::-1].tolist()
         dense = stored.transpose(order)
         arrived = cupy.empty(dense.shape, dense.dtype)
         arrived.set(np.ascontiguousarray(dense), self._stream)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,8 +11,6 @@ from torch.nn import functional
 from fusecli.backends.base import Band, Tokens
 from fusecli.base.dtypes import DType
 from fusecli.base.slicing import indices_of, starts_of
-
-T = TypeVar("T")
 
 # A bag's steps are added one after another, so rounding grows with their number. Longer sums have two levels.
 _STEPS_PER_BAG = 256
@@ -117,6 +114,6 @@ def _sum_bags(values: Tensor, starts: np.ndarray) -> Tensor:
     return functional.embedding_bag(every_step, values, _beside(starts, values), mode="sum")
 
 
-def uncompiled(function: Callable[..., T]) -> Callable[..., T]:
+def uncompiled[T](function: Callable[..., T]) -> Callable[..., T]:
     """Finding real steps is done in NumPy, which torch.compile would try to trace."""
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function

@@ -76,7 +76,7 @@ def register(app: typer.Typer, name: str, module: ModuleType) -> None:
     version = inspect.Parameter("version", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_Unlisted)
     options = [*sorted(_options(module.command), key=_panel_rank), version]
     guarded.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
-    # Typer wraps the function. From Python 3.14 on, a wrapper gets its annotations through __annotate__.
+    # Typer wraps the function, and a wrapper gets its annotations through __annotate__.
     annotations = guarded.__annotations__ = {option.name: option.annotation for option in options}
-    guarded.__annotate__ = lambda _format: annotations  # type: ignore[attr-defined]
+    guarded.__annotate__ = lambda _format: annotations
     app.command(name, cls=PlainValuesCommand, help=module.command.__doc__, epilog=f"Example: {module.EXAMPLE}")(guarded)

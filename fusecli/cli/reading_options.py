@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from typing import Annotated, Literal, NamedTuple
 
 import typer
 
@@ -14,12 +14,11 @@ from fusecli.rows.layouts import NAMED_LAYOUTS, parse_layout
 from fusecli.rows.options import Selection
 from fusecli.rows.padding import MaskKind, parse_stride
 
-T = TypeVar("T")
 _LAYER = r"\s*(-?\d{1,9}|(-?\d{1,9})?:(-?\d{1,9})?(:-?[1-9]\d{0,8})?)\s*"
 _IDS = "Ids and tables"
 
 
-def _per_feature(texts: Texts, flag: str, parse: Callable[[str], T]) -> tuple[tuple[str | None, T], ...]:
+def _per_feature[T](texts: Texts, flag: str, parse: Callable[[str], T]) -> tuple[tuple[str | None, T], ...]:
     values: dict[str | None, T] = {}
     for feature, _, text in (text.rpartition("=") for text in texts or ()):
         if values.setdefault(feature or None, parse(text)) != parse(text):

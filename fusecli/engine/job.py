@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from fusecli.backends.base import Backend
 from fusecli.backends.choice import Fallback, Placement, Work, start_backend
@@ -23,7 +23,6 @@ from fusecli.rows.catalog import Catalog
 from fusecli.rows.options import Selection
 from fusecli.rows.row_counts import RowCounts
 
-T = TypeVar("T")
 _QUICK_BYTES, _QUICK_FLOPS = 16 << 20, 1e8
 
 
@@ -117,7 +116,7 @@ class Runner:
         """The first call settles where the run's jobs run."""
         self._devices = self._devices or Fallback(self.placement.candidates(work, self.threads))
 
-    def on_device(self, work: Callable[[Backend], T]) -> T:
+    def on_device[T](self, work: Callable[[Backend], T]) -> T:
         assert self._devices
         return self._devices.attempt(lambda name, device: work(start_backend(name, device)))
 

@@ -208,7 +208,7 @@ class _Batches:
         if (odd := np.flatnonzero(counts != length)).size:
             raise InputError(
                 f"{self.column.name} has a list of {counted(counts[odd[0]], 'item')} "
-                f"in row {first_row + _row_of(odd[0], bounds[:-1]):,}, where others have {length:,}",
+                f"in row {first_row + _row_of(int(odd[0]), bounds[:-1]):,}, where others have {length:,}",
                 "Give its lists one length, and save the table again.",
                 self.column.cache.path,
             )

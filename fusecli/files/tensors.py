@@ -90,7 +90,7 @@ class Tensor:
         self.gather(addresses, into)
         if order == sorted(order):
             return into.reshape(lengths)
-        return into.reshape([lengths[axis] for axis in order]).transpose(np.argsort(order))
+        return into.reshape([lengths[axis] for axis in order]).transpose(np.argsort(order).tolist())
 
     def gather(self, addresses: int | np.ndarray, into: np.ndarray, sizes: np.ndarray | None = None) -> None:
         """Fill the flat array `into` with a run from each address. Without `sizes` in bytes, the runs are equal."""

@@ -1,7 +1,7 @@
 """Planning `fuse`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from fusecli.backends.base import Backend
 from fusecli.base.errors import Choice, InputError
@@ -27,8 +27,6 @@ from fusecli.fusion.weights import NewWeights
 from fusecli.rows.catalog import Catalog
 from fusecli.rows.contents import Contents
 from fusecli.rows.options import Selection
-
-T = TypeVar("T")
 
 
 class Fusion:
@@ -66,7 +64,7 @@ class Fusion:
         model = checkpoint.resolve(with_query_named(self.design, contents), names)
         return FusionPlan(contents, output, self, checkpoint, model)
 
-    def prepared(self, key: object, make: Callable[[], T]) -> T:
+    def prepared[T](self, key: object, make: Callable[[], T]) -> T:
         """So that a batch prepares its weights once."""
         if key not in self._prepared:
             self._prepared[key] = make()
@@ -181,7 +179,7 @@ class FusionPlan(Plan):
         strategy = cheapest(self.sizes) if model.attends else None
         kernels = start_compiling(self.flops, self.sizes, strategy, backend, self.arithmetic, fusion.jobs)
 
-        def on_backend(key: object, make_layers: Callable[[LayerMaker], T]) -> tuple[T, int]:
+        def on_backend[T](key: object, make_layers: Callable[[LayerMaker], T]) -> tuple[T, int]:
             """The layers, and the elements that they hold beside the weights."""
 
             def make() -> tuple[T, int]:

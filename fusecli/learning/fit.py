@@ -113,7 +113,8 @@ class Fit:
         examples, hidden = self._examples, model.weights.hidden
         counts = np.ones(examples.counts.shape) if model.training.pools_first else examples.counts.astype("f8")
         projections = (np.array(examples.widths) + 2 * hidden) @ counts.sum(1) * hidden
-        attention = 2 * hidden * counts[model.query] @ (counts.sum(0) - counts[model.query]) if model.attends else 0
+        queries = counts[model.query]
+        attention = 2 * hidden * np.dot(queries, counts.sum(0) - queries) if model.attends else 0
         return 2 * float(projections + attention)
 
 

@@ -4,7 +4,6 @@ import fnmatch
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Generic, TypeVar
 
 from fusecli.base.errors import InputError, blame_file
 from fusecli.base.text import listed, natural_key
@@ -12,8 +11,6 @@ from fusecli.files import provenance
 from fusecli.files.overwrite import FileId, file_id
 from fusecli.files.source import Source
 from fusecli.files.tensors import Tensor
-
-T = TypeVar("T")
 
 
 class Entry:
@@ -138,7 +135,7 @@ def _record(source: Source) -> provenance.Record:
         return provenance.from_metadata(source.metadata)
 
 
-class PerFeature(Generic[T]):
+class PerFeature[T]:
     """The values of a [FEATURE=]VALUE flag. A feature's exact name wins over a glob, and that over a shared value."""
 
     def __init__(self, pairs: Sequence[tuple[str | None, T]], catalog: Catalog, flag: str) -> None:

@@ -49,7 +49,8 @@ def _find_folder(archive: Archive) -> bytes:
             if folder + b"constants.pkl" in archive.entries:
                 raise FileError(
                     "this is a TorchScript archive, which holds a program",
-                    "If you trust it, save its tensors in Python: torch.save(torch.jit.load(FILE).state_dict(), NEW).",
+                    "If you trust it, save its tensors with the torch that wrote it: "
+                    "torch.save(torch.jit.load(FILE).state_dict(), NEW).",
                 )
             return folder
     raise FileError("this zip archive wasn't written by torch.save", "Unpack it, and name the files inside.")
