@@ -139,6 +139,14 @@ def _normalise(token: Value, width: Value, hidden: Value, gain_and_shift: Value,
     variance = sum_lanes(squares[0], 4).apply("div", hidden.cast("sitofp", "float").broadcast(4))
     nan_if_infinite = variance * 0.0
     scale = (variance.like(1).apply("div", (variance + NORM_EPSILON).math("sqrt")) + nan_if_infinite).repeat(lanes // 4)
-    with disjoint_pieces(code, width, lanes) as (at, unless_seen):
+
+    def normalised(at: Value) -> Value:
         piece, gain, shift = ((start + at).load(lanes) for start in (token, gain_and_shift, gain_and_shift + width))
-        (token + at).store(unless_seen((piece * scale).math("fmuladd", gain, shift), piece))
+        return (piece * scale).math("fmuladd", gain, shift)
+
+    # The last piece may overlap the one before, so it is made first. A masked store would be very slow on Zen 3.
+    last = width - lanes
+    last_piece = normalised(last)
+    with code.when(last > 0), code.loop(last, lanes) as at:
+        (token + at).store(normalised(at))
+    (token + last).store(last_piece)
