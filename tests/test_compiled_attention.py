@@ -320,5 +320,5 @@ def test_products_stay_in_registers(triple, cpu, name, shape):
     inner_loops = re.findall(r"^(\.?LBB\w+):\n((?:[ \t].*\n)+?)\t(?:j\w+|b\.\w+)\t\1$", assembly, re.MULTILINE)
     multiplies, shifts = re.compile("fmadd|fmla|mulps"), re.compile(r"pslld|shl.*#23")
     products = [body for _, body in inner_loops if len(multiplies.findall(body)) >= 8 and not shifts.search(body)]
-    assert len(products) == 4
+    assert len(products) >= 4  # scores and mixtures, for a full tile and for a strip; and their leftover terms
     assert not any(re.search(r"%rsp|\[sp|\[x29, #-", body) for body in products)

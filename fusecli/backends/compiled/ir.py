@@ -166,11 +166,18 @@ class Function:
         self._branch(f"{following < stop}, label %{body}, label %{body}.end", then=f"{body}.end")
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        body = f"when{len(self.lines)}"
+    def when(self, condition: Value, carry: list[Value] | None = None) -> Iterator[None]:
+        """What the body assigns to the items of `carry` reaches the code after it."""
+        carry = carry or []
+        before, body, initial = self._block, f"when{len(self.lines)}", [*carry]
         self._branch(f"{condition}, label %{body}, label %{body}.end", then=body)
         yield
+        inside = self._block
         self._branch(f"label %{body}.end", then=f"{body}.end")
+        carry[:] = [
+            self.emit(old.kind, f"phi {old.kind} [{old.name}, %{before}], [{new.name}, %{inside}]")
+            for old, new in zip(initial, carry, strict=True)
+        ]
 
     def _branch(self, targets: str, then: str) -> None:
         self.lines += [f"br {targets}", f"{then}:"]

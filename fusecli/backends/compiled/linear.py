@@ -10,7 +10,7 @@ from fusecli.backends.base import NORM_EPSILON, Band, Norm
 from fusecli.backends.compiled.ir import Function, Value
 from fusecli.backends.compiled.kernels import Kernel, aligned_floats, compiled, host
 from fusecli.backends.compiled.target import Panel
-from fusecli.backends.compiled.vectors import Upcoming, disjoint_pieces, multiply_in_spans, rows_from, sum_lanes
+from fusecli.backends.compiled.vectors import Upcoming, disjoint_pieces, multiply, sum_lanes
 
 _TOKENS_PER_PASS = 48  # they stay in the second-level cache while all the weights go by
 _SPAN_TERMS = 256
@@ -110,23 +110,44 @@ def write_linear(panel: Panel) -> Function:
 
     with code.loop(tokens, _TOKENS_PER_PASS) as first:
         count = (tokens - first).min(_TOKENS_PER_PASS)
+        # The last tile steps back rather than pass the end. If there is no room for that, it repeats its last token.
+        last_tile, in_tile = (count - panel.tokens).max(0), [(count - 1).min(token) for token in range(panel.tokens)]
+        source_offsets, target_offsets = ([token * stride for token in in_tile] for stride in (width, outputs))
         with code.loop(panels) as number:
             at, first_input, inputs, first_output = ((table + number * 4 + column).load() for column in range(4))
             next_panel, next_tokens = weights + (at + inputs * panel.outputs), values + (first + count) * width
             upcoming = (number < panels - 1).select(next_panel, next_tokens)
-            with code.loop(count, panel.tokens) as token:
-                sources = rows_from(values + first_input, width, first + token, panel.tokens, tokens)
-                targets = rows_from(result + first_output, outputs, first + token, panel.tokens, tokens)
-                for target in targets:
-                    target.prefetch(panel.outputs)
-                share = Upcoming(upcoming + token * inputs, panel.tokens)
-                sums = multiply_in_spans(sources, 1, [weights + at], panel.outputs, inputs, _SPAN_TERMS, share)
-                offset = (bias + first_output).load(panel.outputs)
-                for target, total in zip(targets, sums, strict=True):
-                    target.store(total + offset)
+            with code.loop(count, panel.tokens) as wanted:
+                token = first + wanted.min(last_tile)
+                source, target = values + (token * width + first_input), result + (token * outputs + first_output)
+                sources, targets = [source + to for to in source_offsets], [target + to for to in target_offsets]
+                _write_tile(
+                    sources, inputs, weights + at, bias + first_output, targets, upcoming + wanted * inputs, panel
+                )
         with code.when(hidden > 0), code.loop(count) as token:
             _normalise(result + (first + token) * outputs, outputs, hidden, bias + outputs, panel.outputs)
     return code
+
+
+def _write_tile(
+    sources: Sequence[Value],
+    inputs: Value,
+    weights: Value,
+    bias: Value,
+    targets: Sequence[Value],
+    upcoming: Value,
+    panel: Panel,
+) -> None:
+    """One panel of outputs for a few tokens. The spans are added up in the result, since the registers are full."""
+    for target in targets:
+        target.prefetch(panel.outputs)
+    with inputs.code.loop(inputs, _SPAN_TERMS) as first:
+        rows, share = [source + first for source in sources], Upcoming(upcoming + first * panel.tokens, panel.tokens)
+        terms = (inputs - first).min(_SPAN_TERMS)
+        sums = multiply(rows, 1, [weights + first * panel.outputs], panel.outputs, terms, share)
+        earlier = [(first > 0).select(target, bias).load(panel.outputs) for target in targets]
+        for target, total, so_far in zip(targets, sums, earlier, strict=True):
+            target.store(total + so_far)
 
 
 def _normalise(token: Value, width: Value, hidden: Value, gain_and_shift: Value, lanes: int) -> None:

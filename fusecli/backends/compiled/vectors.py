@@ -15,6 +15,8 @@ _EXPONENT_BIAS, _MANTISSA_BITS = 127, 23
 _FLUSH_TO_ZERO = 0x8000
 # Rounding grows with the length of a running sum, so a longer one is added up in spans.
 _SPAN_TERMS = 64
+# A loop's own instructions cost little on an idle core, but an eighth of a product's time beside a busy hyperthread.
+_TERMS_PER_TURN = 4
 
 
 def exp2(x: Value, gain_bits: int = 0) -> Value:
@@ -70,39 +72,47 @@ def multiply(
 ) -> list[Value]:
     """A block of a matrix product, in registers: Σ row[k * stride] * panel[k, :lanes], for each panel and each row."""
     if isinstance(depth, int) and depth > _SPAN_TERMS:
-        return multiply_in_spans(rows, stride, panels, lanes, depth, _SPAN_TERMS, upcoming)
+        return _multiply_in_spans(rows, stride, panels, lanes, depth)
     code = rows[0].code
     sums = [code.constant(0, lanes=lanes)] * (len(panels) * len(rows))
-    state = [code.index(0), *sums]
-    with code.loop(depth * lanes, lanes, carry=state) as in_panel:
-        in_row, *sums = state
-        vectors = [(panel + in_panel).load(lanes) for panel in panels]
-        if upcoming:
-            (upcoming.start + in_row * upcoming.floats).prefetch(upcoming.floats, level=2)
-        for i, row in enumerate(rows):
-            factor = (row + in_row).load().broadcast(lanes)
-            for j, vector in enumerate(vectors):
-                at = j * len(rows) + i
-                sums[at] = vector.math("fmuladd", factor, sums[at])
-        state[:] = [(in_row + stride).opaque(), *sums]
+
+    def add_terms(first: Value, count: Value, per_turn: int) -> None:
+        with code.when(count > 0, carry=sums):
+            state = [first * stride, first * lanes, *sums]
+            with code.loop(count, per_turn, carry=state):
+                in_row, in_panel, *totals = state
+                if upcoming:
+                    (upcoming.start + in_row * upcoming.floats).prefetch(upcoming.floats * per_turn, level=2)
+                factors, vectors = [row + in_row for row in rows], [panel + in_panel for panel in panels]
+                for term in range(per_turn):
+                    _add_outer_product(
+                        totals, factors, term * stride, [(at + term * lanes).load(lanes) for at in vectors]
+                    )
+                state[:] = [(in_row + per_turn * stride).opaque(), (in_panel + per_turn * lanes).opaque(), *totals]
+            sums[:] = state[2:]
+
+    unrolled = code.index(depth).apply("and", -_TERMS_PER_TURN)
+    add_terms(code.index(0), unrolled, _TERMS_PER_TURN)
+    if not _divides(_TERMS_PER_TURN, depth):
+        add_terms(unrolled, code.index(depth) - unrolled, 1)
     return sums
 
 
-def multiply_in_spans(
-    rows: Sequence[Value],
-    stride: int,
-    panels: Sequence[Value],
-    lanes: int,
-    depth: Value | int,
-    span_terms: int,
-    upcoming: Upcoming | None = None,
+def _add_outer_product(sums: list[Value], rows: Sequence[Value], offset: int, vectors: Sequence[Value]) -> None:
+    for i, row in enumerate(rows):
+        factor = (row + offset).load().broadcast(vectors[0].lanes)
+        for j, vector in enumerate(vectors):
+            sums[j * len(rows) + i] = vector.math("fmuladd", factor, sums[j * len(rows) + i])
+
+
+def _multiply_in_spans(
+    rows: Sequence[Value], stride: int, panels: Sequence[Value], lanes: int, depth: int
 ) -> list[Value]:
     code = rows[0].code
     sums = [code.constant(0, lanes=lanes)] * (len(panels) * len(rows))
-    with code.loop(depth, span_terms, carry=sums) as first:
+    with code.loop(depth, _SPAN_TERMS, carry=sums) as first:
         rows, panels = [row + first * stride for row in rows], [panel + first * lanes for panel in panels]
-        upcoming = upcoming and upcoming._replace(start=upcoming.start + first * stride * upcoming.floats)
-        span = multiply(rows, stride, panels, lanes, (code.index(depth) - first).min(span_terms), upcoming)
+        span = multiply(rows, stride, panels, lanes, (code.index(depth) - first).min(_SPAN_TERMS))
         sums[:] = [total + part for total, part in zip(sums, span, strict=True)]
     return sums
 
