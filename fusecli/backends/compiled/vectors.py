@@ -91,9 +91,10 @@ def multiply(
                 state[:] = [(in_row + per_turn * stride).opaque(), (in_panel + per_turn * lanes).opaque(), *totals]
             sums[:] = state[2:]
 
-    unrolled = code.index(depth).apply("and", -_TERMS_PER_TURN)
-    add_terms(code.index(0), unrolled, _TERMS_PER_TURN)
-    if not _divides(_TERMS_PER_TURN, depth):
+    per_turn = _TERMS_PER_TURN if lanes > 4 else 1  # for SSE and NEON, LLVM would run out of registers
+    unrolled = code.index(depth).apply("and", -per_turn)
+    add_terms(code.index(0), unrolled, per_turn)
+    if per_turn > 1 and not _divides(per_turn, depth):
         add_terms(unrolled, code.index(depth) - unrolled, 1)
     return sums
 
