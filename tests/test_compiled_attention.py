@@ -316,7 +316,8 @@ def test_products_stay_in_registers(triple, cpu, name, shape):
         machine = jit.target_machine(other)
     except RuntimeError:
         pytest.skip(f"this llvmlite cannot compile for {triple}")
-    assembly = machine.emit_assembly(jit.llvm.parse_assembly(str(write_attention(shape, other))))
+    assembly = machine.emit_assembly(jit.as_module(write_attention(shape, other), machine))
+    assert ("_kernel:" if "darwin" in triple else "kernel:") in assembly.split()
     inner_loops = re.findall(r"^(\.?LBB\w+):\n((?:[ \t].*\n)+?)\t(?:j\w+|b\.\w+)\t\1$", assembly, re.MULTILINE)
     multiplies, shifts = re.compile("fmadd|fmla|mulps"), re.compile(r"pslld|shl.*#23")
     products = [body for _, body in inner_loops if len(multiplies.findall(body)) >= 8 and not shifts.search(body)]

@@ -46,7 +46,7 @@ def write_attention(shape: Shape, target: Target) -> Function:
     """Each query is replaced by its mixture, unless its row has no keys. The `starts` also have the last row's end."""
     heads, width, shared = shape
     arrays = dict.fromkeys(["queries", "keys_values", "shifts", "totals", "scratch"], "float*")
-    code = Function("attend", **arrays, query_starts="i64*", key_starts="i64*", rows="i64")
+    code = Function(**arrays, query_starts="i64*", key_starts="i64*", rows="i64")
     queries, keys_values, shifts, totals, scratch, query_starts, key_starts, rows = code.arguments
 
     with subnormals_flushed(code, target.triple), code.loop(rows) as number:

@@ -29,7 +29,7 @@ def widen(halves: np.ndarray) -> np.ndarray:
 
 
 def write_widen() -> Function:
-    code = Function("widen", halves="half*", floats="float*", count="i64")
+    code = Function(halves="half*", floats="float*", count="i64")
     halves, floats, count = code.arguments
     with pieces(code, count, _AT_ONCE) as at:
         (floats + at).store(widened((halves + at).load(_AT_ONCE)))

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 CACHE_LINE_FLOATS = 16
+SYMBOL = "kernel"
 
 
 class Value:
@@ -104,8 +105,7 @@ def vector(element: str, lanes: int) -> str:
 
 
 class Function:
-    def __init__(self, name: str, **parameters: str) -> None:
-        self.name = name
+    def __init__(self, **parameters: str) -> None:
         self.arguments = [Value(self, kind, f"%{parameter}") for parameter, kind in parameters.items()]
         self.lines: list[str] = []
         self._variables: list[str] = []
@@ -113,7 +113,7 @@ class Function:
         self._declarations: dict[str, str] = {}
 
     def __str__(self) -> str:
-        header = f"define void @{self.name}({', '.join(map(str, self.arguments))}) nounwind {{"
+        header = f"define void @{SYMBOL}({', '.join(map(str, self.arguments))}) nounwind {{"
         return "\n".join(
             [header, "entry:", *self._variables, *self.lines, "ret void", "}", *self._declarations.values()]
         )

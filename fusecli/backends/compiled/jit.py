@@ -1,13 +1,13 @@
 """Turns LLVM IR into a function that can be called. The only module that loads llvmlite."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import llvmlite.binding as llvm
 
-from fusecli.backends.compiled.cache import CachedCode
-from fusecli.backends.compiled.ir import Function
+from fusecli.backends.compiled.cache import CachedCode, Code
+from fusecli.backends.compiled.ir import SYMBOL, Function
 from fusecli.backends.compiled.target import Target, blocking_for
 
 
@@ -24,15 +24,24 @@ def target_machine(target: Target) -> llvm.TargetMachine:
     return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, opt=1, jit=True)
 
 
-def compile_function(code: Function, target: Target) -> Callable[..., None]:
-    """The result takes addresses and integers, and runs without the GIL."""
-    text = str(code)
-    cached = CachedCode(f"{llvm.llvm_version_info} {target} {text}")
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text), target_machine(target))
-    engine.set_object_cache(lambda _module, machine_code: cached.save(machine_code), lambda _module: cached.load())
+def as_module(function: Function, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(str(function))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)  # which says how symbols are spelled
+    return module
+
+
+def load_function(write: Callable[..., Function], arguments: Sequence[object], target: Target) -> Callable[..., None]:
+    """What `write(*arguments)` gives. It takes addresses and integers, and runs without the GIL."""
+    cached = CachedCode(f"{llvm.llvm_version_info} {target} {write.__module__}.{write.__name__}{tuple(arguments)}")
+    machine = target_machine(target)
+    if not (code := cached.load()):
+        function = write(*arguments)
+        machine_code = machine.emit_object(as_module(function, machine))
+        cached.save(code := Code(len(function.arguments), machine_code))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code.machine_code))
     engine.finalize_object()
-    address = engine.get_function_address(code.name)
+    address = engine.get_function_address(SYMBOL)
     # The machine code must outlive every thread that runs it, so the engine is never freed.
     engine.detach()
-    types = [ctypes.c_void_p if value.kind.endswith("*") else ctypes.c_int64 for value in code.arguments]
-    return ctypes.CFUNCTYPE(None, *types)(address)
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * code.parameters)(address)

@@ -60,7 +60,7 @@ def compiled(write: Callable[..., Function], *arguments: Hashable) -> Kernel:
 
         with _compiling:
             if key not in _kernels:
-                _kernels[key] = Kernel(jit.compile_function(write(*arguments), jit.host()))
+                _kernels[key] = Kernel(jit.load_function(write, arguments, jit.host()))
     return _kernels[key]
 
 

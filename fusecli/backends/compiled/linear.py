@@ -105,7 +105,7 @@ def write_linear(panel: Panel) -> Function:
         "outputs": "i64",
         "hidden": "i64",
     }
-    code = Function("linear", **layer, values="float*", result="float*", tokens="i64", width="i64")
+    code = Function(**layer, values="float*", result="float*", tokens="i64", width="i64")
     weights, bias, table, panels, outputs, hidden, values, result, tokens, width = code.arguments
 
     with code.loop(tokens, _TOKENS_PER_PASS) as first:

@@ -111,7 +111,7 @@ def write_sums(dtype: DType, units: int) -> Function:
     """`table` is (4, runs): their rows, lengths, addresses and reaches."""
     source = {"descriptor": "i64", "filled": "i64", "buffer": "i8*", "capacity": "i64", "is_whole": "i64*"}
     sizes = dict.fromkeys(["runs", "width", "span_steps"], "i64")
-    code = Function("sums", **source, table="i64*", **sizes, running="double*", totals="float*", outer="i8*")
+    code = Function(**source, table="i64*", **sizes, running="double*", totals="float*", outer="i8*")
     table, runs, width, span_steps, running, totals, outer = code.arguments[len(source) :]
     buffer, step_bytes = _Buffer(*code.arguments[: len(source)]), width * dtype.itemsize
 
