@@ -14,6 +14,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fusecli.aggregate import api_blocks
 from fusecli.backends.base import Budget
 from fusecli.backends.choice import start_backend
 from fusecli.cli.app import run
@@ -101,6 +102,12 @@ def in_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
 def place(request):
     """A backend and its device."""
     return request.param
+
+
+@pytest.fixture(params=[1 << 30, 60, 1], ids=["whole", "few-rows", "single-rows"])
+def in_any_blocks(request, monkeypatch):
+    """The sizes of block in which `aggregate_multiscale` pools."""
+    monkeypatch.setattr(api_blocks, "BLOCK_ELEMENTS", request.param)
 
 
 @pytest.fixture(params=["whole", "few-rows", "split-rows"])

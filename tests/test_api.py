@@ -67,7 +67,7 @@ def test_aggregate_matches_the_reference_and_leaves_its_inputs(kind, mode, optio
 
 @on_devices
 @on_recipes
-def test_aggregate_gradients_match_the_slope_of_the_reference(device, mode, options):
+def test_aggregate_gradients_match_the_slope_of_the_reference(device, mode, options, in_any_blocks):
     scales, masks = padded([x.astype("f8") for x in scales_for(mode)])
     leaves = [x.requires_grad_() for x in to(device, scales)]
     result = aggregate_multiscale(leaves, mode, mask=masks, empty_rows="zero", **options)
@@ -150,7 +150,7 @@ def narrow(kind, values, dtype):
 @pytest.mark.parametrize(
     ("mode", "normalize"), [("average", False), ("weighted-mean", False), ("max,last", False), ("flatten", True)]
 )
-def test_half_types_survive_long_sums(kind, dtype, masked, mode, normalize):
+def test_half_types_survive_long_sums(kind, dtype, masked, mode, normalize, in_any_blocks):
     (values,), masks = padded([100 + random_tensors(x=(2, 3001, 4))["x"]], masked)
     scale = narrow(kind, values, dtype)
     result = aggregate_multiscale([scale], mode, mask=masks, normalize=normalize)
@@ -183,11 +183,35 @@ def test_a_sum_that_overflows_float16_is_an_error(kind):
         *on_each_device(("float32", "float64"), 1e-12),
     ],
 )
-def test_mixed_types_are_as_accurate_as_the_widest(kind, dtypes, tolerance):
+def test_mixed_types_are_as_accurate_as_the_widest(kind, dtypes, tolerance, in_any_blocks):
     scales = [narrow(kind, *pair) for pair in zip(scales_for(), dtypes, strict=True)]
     result = aggregate_multiscale(scales, "average")
     assert result.dtype == scales[1].dtype
     assert_close(host(result), reference.aggregate([host(x) for x in scales], "average"), tolerance)
+
+
+@pytest.mark.parametrize("dtype", [">f2", ">f4", ">f8"])
+@pytest.mark.parametrize("mode", ["last", "average", "max,std", "sequence"])
+def test_large_big_endian_arrays(dtype, mode, in_any_blocks):
+    scale, lengths = random_tensors(x=(3, 5, 2000))["x"].astype(dtype), [5, 2, 4]
+    expected = reference.aggregate([scale], mode, [reference.leading_mask(lengths, 5)])
+    assert_close(host(aggregate_multiscale(scale, mode, lengths=lengths)), expected, 2e-3)
+
+
+@on_kinds
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_rows_that_are_padded_at_one_end_are_summed_past_their_padding(kind, side):
+    lengths = np.array([700, 0, 1, 257, 256])
+    real = reference.leading_mask(lengths, 700)[:, :: 1 if side == "right" else -1].copy()
+    values = np.where(real[..., None], 3 + random_tensors(x=(5, 700, 4))["x"], np.nan)
+    (scale,) = to(kind, [values])
+    result = aggregate_multiscale(
+        scale if kind == "numpy" else scale.requires_grad_(), "average", mask=real, empty_rows="zero"
+    )
+    assert_close(host(result), reference.aggregate([values], "average", [real]))
+    if kind != "numpy":
+        result.sum().backward()
+        assert_close(host(scale.grad), np.repeat((real / np.maximum(lengths, 1)[:, None])[..., None], 4, -1))
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", ">f4"])

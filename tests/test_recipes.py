@@ -24,6 +24,7 @@ from fusecli import aggregate_multiscale
 
 ALL_MODES = ",".join(POOLINGS)
 LINEAR_MODES = "last,first,cls,sum,average,weighted-mean,sqrt-mean"
+SUM_MODES = "sum,average,sqrt-mean"
 SAMPLE = Sample([5, 11, 4, 8, 11])
 SCATTERED = random_mask((5, 11)) | leading_mask([4] * 5, 11)[:, ::-1]
 UNEVEN = random_tensors(a=(5, 11, 4), b=(5, 6, 4))
@@ -37,6 +38,8 @@ RECIPES = [
     (ALL_MODES, {"combine": "mean", "normalize": True}),
     (ALL_MODES, {"combine": (0.25, -2.0), "skip": 1}),
     (LINEAR_MODES, {"combine": "sum"}),
+    (SUM_MODES, {"skip": 1, "skip_last": 2, "combine": (0.25, -2.0)}),
+    (SUM_MODES, {"combine": "stack", "normalize_each": True}),
     (ALL_MODES, {"combine": "stack", "normalize": True}),
     (ALL_MODES, {"combine": "steps", "skip": 5, "skip_last": 1}),
     ("last", {"skip_last": 2, "bidirectional": True}),
@@ -48,13 +51,14 @@ RECIPES = [
 UNEVEN_RECIPES = [
     (LINEAR_MODES, {"combine": (0.25, 0.75), "skip_last": 1}),
     ("average,max,std", {"combine": "stack"}),
+    (SUM_MODES, {"skip": 1}),
     (ALL_MODES, {"combine": "steps", "skip": 1}),
     ("sequence", {"combine": "steps"}),
 ]
 
 
 @pytest.fixture(params=["numpy", "torch"])
-def as_array(request):
+def as_array(request, in_any_blocks):
     if request.param == "numpy":
         return np.asarray
     return torch.tensor
@@ -198,15 +202,19 @@ def test_merged_segments_are_numbered_by_the_rows_of_all_inputs(rows_per_file):
         assert texts(result["id"]) == list(map(str, rows))
 
 
-def test_segments_in_python(as_array):
-    expected = by_segment([SAMPLE.a], SEGMENTS, ALL_MODES, SAMPLE.mask, skip=1)[0]
-    word_ids = [[id if id >= 0 else None for id in row] for row in SEGMENTS.tolist()]
+@pytest.mark.parametrize("mode", [ALL_MODES, SUM_MODES])
+@pytest.mark.parametrize(
+    "ids", [SEGMENTS, np.where(np.c_[[0, 1, 0, 1, 0]], np.arange(11) // 3, -1)], ids=["scattered", "rows-without"]
+)
+def test_segments_in_python(mode, ids, as_array):
+    expected = by_segment([SAMPLE.a], ids, mode, SAMPLE.mask, skip=1)[0]
+    word_ids = [[id if id >= 0 else None for id in row] for row in ids.tolist()]
     for values, options in [
-        (SAMPLE.a, {"segments": as_array(SEGMENTS), "lengths": SAMPLE.counts}),
+        (SAMPLE.a, {"segments": as_array(ids), "lengths": SAMPLE.counts}),
         (SAMPLE.a, {"segments": word_ids, "mask": SAMPLE.mask}),
-        (SAMPLE.packed["a"], {"segments": SEGMENTS[SAMPLE.mask], "offsets": as_array(SAMPLE.offsets)}),
+        (SAMPLE.packed["a"], {"segments": ids[SAMPLE.mask], "offsets": as_array(SAMPLE.offsets)}),
     ]:
-        assert_close(np.asarray(aggregate_multiscale([as_array(values)], ALL_MODES, skip=1, **options)), expected)
+        assert_close(np.asarray(aggregate_multiscale([as_array(values)], mode, skip=1, **options)), expected)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusecli.aggregate import formula
-from fusecli.aggregate.api_rows import Padding, real_steps_of_arrays, segments_of_arrays
+from fusecli.aggregate.api_blocks import blocks_of, is_worth_cutting
+from fusecli.aggregate.api_rows import Padding, ScaleArray, by_segment, with_real_steps
 from fusecli.aggregate.checks import refuse_empty_rows
 from fusecli.aggregate.recipe import Recipe, parse_combination, parse_modes
 from fusecli.backends.base import Array, Ops
@@ -20,8 +21,10 @@ from fusecli.base.minifloats import decode
 from fusecli.base.spelling import options_as_arguments
 from fusecli.base.text import listed, shape_text
 from fusecli.files.tensors import RAGGED
-from fusecli.rows.arrays import padded, rows_of_array, zeroes_empty_rows
+from fusecli.rows.arrays import can_sum_in_place, padded, rows_of_array, summed_rows_of_array, zeroes_empty_rows
+from fusecli.rows.blocks import Rows
 from fusecli.rows.feature import check_same_rows
+from fusecli.rows.steps import EvenSteps
 
 _NUMPY = NumpyOps()
 _OPTIONS = "mode pad normalize normalize-each skip skip-last truncate combine segments bidirectional"
@@ -82,7 +85,9 @@ class _Plan(NamedTuple):
     names: list[str]
     ops: Ops
     dtype: Any  # the result's
+    arithmetic: DType
     widen_to: DType | None
+    copies_steps: bool  # in pooling them, even without padding
     for_padding: Callable[[Any], Any] = lambda function: function
 
 
@@ -113,14 +118,18 @@ def _plan(
     result = known[0] if len(set(known)) == 1 and known[0].bits > 8 else wide
     # Norms and mixtures of 16-bit values would overflow, or be rounded again and again.
     needs_room = (result == F16 and (recipe.normalize or recipe.normalize_each)) or (result.bits == 16 and recipe.mixes)
-    widen_to = wide if set(known) != {result} or needs_room else None
+    widen_to = wide if set(known) != {result} or needs_room or (on_numpy and result == F16) else None
+    reduces_in_place = recipe.totals <= ({"max"} if result == F16 else {"sum", "max"})
+    copies_steps = bool(widen_to) or not reduces_in_place or recipe.mixes_steps or recipe.combine == "steps"
     if on_numpy:
-        return _Plan(recipe, names, _NUMPY, np.dtype(result.storage), widen_to)
+        return _Plan(recipe, names, _NUMPY, np.dtype(result.storage), wide, widen_to, copies_steps)
     import torch
 
     from fusecli.backends.torch_ops import TorchOps, uncompiled
 
-    return _Plan(recipe, names, TorchOps(), getattr(torch, result.common_name), widen_to, uncompiled)
+    return _Plan(
+        recipe, names, TorchOps(), getattr(torch, result.common_name), wide, widen_to, copies_steps, uncompiled
+    )
 
 
 def _check_shapes(names: Sequence[str], shapes: Sequence[Sequence[int]], recipe: Recipe, may_be_packed: bool) -> None:
@@ -134,40 +143,62 @@ def _check_shapes(names: Sequence[str], shapes: Sequence[Sequence[int]], recipe:
 
 
 def _aggregate(arrays: Sequence[Array], plan: _Plan, padding: Padding, segments: Any, zero_empty_rows: bool) -> Array:
-    recipe, names, ops = plan.recipe, plan.names, plan.ops
+    recipe, names = plan.recipe, plan.names
     is_copy = len(arrays) == 1 and not (recipe.totals or recipe.normalize or recipe.normalize_each or recipe.mixes)
     if recipe.rank == 2:
         if is_copy and not (recipe.truncate or padding.is_given or recipe.combine == "stack"):
             return arrays[0]
         arrays = [array[:, None] for array in arrays]
-    if plan.widen_to:
-        arrays = [ops.cast(array, plan.widen_to) for array in arrays]
-    each, offsets, stored_counts = real_steps_of_arrays(arrays, names, padding, is_pooled=recipe.rank == 2)
+    scales = with_real_steps(arrays, names, padding, is_pooled=recipe.rank == 2)
     if segments is not None:
-        each = segments_of_arrays(each, offsets, stored_counts, segments, recipe)
-        recipe = replace(recipe, skip=0, skip_last=0)
+        scales = by_segment(scales, segments, recipe)
+        plan = plan._replace(recipe=(recipe := replace(recipe, skip=0, skip_last=0)))
     if not zero_empty_rows and (padding.is_given or recipe.skip or recipe.skip_last):
-        refuse_empty_rows(names, each, recipe, int)
-    stored = list(map(partial(rows_of_array, ops=ops), arrays, each, offsets))
-    if ops is _NUMPY and arrays[0].itemsize == 2:
-        stored = [rows.mapped(partial(decode, dtype=F16), rows.width) for rows in stored]
-    scales = formula.combine_steps(stored, lambda: stored_counts, recipe, ops)
-    if not recipe.keeps_steps:
-        result = formula.pool(scales, recipe, _ALL_STEPS, ops)
-    else:
-        joined = formula.side_by_side(scales, recipe, _ALL_STEPS, ops)
-        lengths = np.broadcast_arrays(*stored_counts, np.zeros(joined.steps.rows, int))
-        row_lengths = np.sum(lengths, 0) if recipe.combine == "steps" else np.max(lengths, 0)
-        result = joined.read(0, joined.steps.longest).packed
-        if recipe.modes == ("sequence",) and all(one is not None for one in offsets):
-            places = joined.steps.indices(np.cumsum(row_lengths) - row_lengths)
-            result = ops.spread(result, places, int(row_lengths.sum()))
-        else:
-            longest = int(row_lengths.max()) if len(row_lengths) else max(array.shape[1] for array in arrays)
-            result = padded(result, joined.steps, longest, ops)
-        if recipe.modes == ("flatten",):
-            result = result.reshape(len(result), result.shape[1] * result.shape[2])
+        refuse_empty_rows(names, [scale.steps for scale in scales], recipe, int)
+    result = _steps_kept(scales, plan) if recipe.keeps_steps else _pooled(scales, plan)
     return result * 1 if is_copy else result  # never a view of the caller's array
+
+
+def _pooled(scales: Sequence[ScaleArray], plan: _Plan) -> Array:
+    recipe, ops = plan.recipe, plan.ops
+    if recipe.totals and (plan.copies_steps or not all(isinstance(scale.steps, EvenSteps) for scale in scales)):
+        if recipe.only_sums and not plan.widen_to and all(can_sum_in_place(one.values, one.steps) for one in scales):
+            sums = [summed_rows_of_array(scale.values, scale.steps, scale.offsets, ops) for scale in scales]
+            return formula.pool(sums, recipe, _ALL_STEPS, ops)
+        if is_worth_cutting(scales):
+            wide = plan._replace(widen_to=plan.arithmetic)  # so that all blocks round alike
+            return ops.concat([_pooled_whole(block, wide) for block in blocks_of(scales)], 0)
+    return _pooled_whole(scales, plan)
+
+
+def _pooled_whole(scales: Sequence[ScaleArray], plan: _Plan) -> Array:
+    return formula.pool(_combined(scales, plan), plan.recipe, _ALL_STEPS, plan.ops)
+
+
+def _steps_kept(scales: Sequence[ScaleArray], plan: _Plan) -> Array:
+    recipe, ops = plan.recipe, plan.ops
+    joined = formula.side_by_side(_combined(scales, plan), recipe, _ALL_STEPS, ops)
+    lengths = np.broadcast_arrays(*[scale.stored_counts for scale in scales], np.zeros(joined.steps.rows, int))
+    row_lengths = np.sum(lengths, 0) if recipe.combine == "steps" else np.max(lengths, 0)
+    result = joined.read(0, joined.steps.longest).packed
+    if recipe.modes == ("sequence",) and all(scale.offsets is not None for scale in scales):
+        places = joined.steps.indices(np.cumsum(row_lengths) - row_lengths)
+        return ops.spread(result, places, int(row_lengths.sum()))
+    longest = int(row_lengths.max()) if len(row_lengths) else max(scale.values.shape[1] for scale in scales)
+    result = padded(result, joined.steps, longest, ops)
+    return result.reshape(len(result), longest * result.shape[2]) if recipe.modes == ("flatten",) else result
+
+
+def _combined(scales: Sequence[ScaleArray], plan: _Plan) -> Sequence[Rows]:
+    stored = [rows_of_array(scale.values, scale.steps, scale.offsets, plan.ops) for scale in scales]
+    if plan.widen_to:
+        stored = [rows.mapped(partial(_widened, dtype=plan.widen_to, ops=plan.ops), rows.width) for rows in stored]
+    return formula.combine_steps(stored, lambda: [scale.stored_counts for scale in scales], plan.recipe, plan.ops)
+
+
+def _widened(values: Array, dtype: DType, ops: Ops) -> Array:
+    is_native_half = ops is _NUMPY and values.dtype == np.float16
+    return ops.cast(decode(values, F16) if is_native_half else values, dtype)
 
 
 def _narrowed(result: Array, dtype: Any) -> Array:

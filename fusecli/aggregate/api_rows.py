@@ -43,14 +43,19 @@ class Padding(NamedTuple):
         return not has_none or self.mask_stride != 1
 
 
-def real_steps_of_arrays(
+class ScaleArray(NamedTuple):
+    values: Array
+    steps: Steps  # the real ones
+    offsets: np.ndarray | None  # if the rows are packed
+    stored_counts: PerRow
+
+
+def with_real_steps(
     arrays: Sequence[Array], names: Sequence[str], padding: Padding, is_pooled: bool
-) -> tuple[list[Steps], list[np.ndarray | None], list[PerRow]]:
-    """For each scale: its real steps, its offsets if it is packed, and the steps that its rows have stored."""
+) -> list[ScaleArray]:
     count = len(arrays)
     if not padding.is_given:
-        whole: list[Steps] = [EvenSteps(range(len(array)), 0, array.shape[1]) for array in arrays]
-        return whole, [None] * count, [steps.counts for steps in whole]
+        return [ScaleArray(x, EvenSteps(range(len(x)), 0, x.shape[1]), None, x.shape[1]) for x in arrays]
     is_stride_list = isinstance(padding.mask_stride, list | tuple)
     strides = [_stride(one) for one in _for_each(padding.mask_stride, count, "mask_stride", is_stride_list)]
     given = dict(zip(_KINDS, padding, strict=False))
@@ -70,13 +75,11 @@ def real_steps_of_arrays(
     for i, array in enumerate(arrays):
         own = {kind: each[i] for kind, each in by_kind.items() if each[i] is not None}
         found.append(_real_steps(array, names[i], own, strides[i], is_pooled))
-    check_same_rows(names, [(steps.rows,) for steps, _, _ in found])
-    return [one[0] for one in found], [one[1] for one in found], [one[2] for one in found]
+    check_same_rows(names, [(scale.steps.rows,) for scale in found])
+    return found
 
 
-def _real_steps(
-    array: Array, name: str, given: dict[MaskKind, Any], stride: Stride, is_pooled: bool
-) -> tuple[Steps, np.ndarray | None, PerRow]:
+def _real_steps(array: Array, name: str, given: dict[MaskKind, Any], stride: Stride, is_pooled: bool) -> ScaleArray:
     offsets, shape = None, tuple(array.shape[: 1 if is_pooled else -1])
     if array.ndim == 2:
         kind: MaskKind = "offsets" if "offsets" in given else "lengths"
@@ -89,7 +92,7 @@ def _real_steps(
     else:
         stored = EvenSteps(range(len(array)), 0, array.shape[1])
     masks = [_mask(values, kind, shape, name, stride, offsets) for kind, values in given.items()]
-    return real_steps(stored.stored_rows, stored, masks, name), offsets, stored.counts
+    return ScaleArray(array, real_steps(stored.stored_rows, stored, masks, name), offsets, stored.counts)
 
 
 def _mask(
@@ -104,23 +107,19 @@ def _mask(
     return mask._replace(reader=PackedReader(GridReader(mask.tensor.reshape((1, *shape, 1))), offsets))
 
 
-def segments_of_arrays(
-    each: Sequence[Steps],
-    offsets: Sequence[np.ndarray | None],
-    stored_counts: Sequence[PerRow],
-    segments: Any,
-    recipe: Recipe,
-) -> list[Steps]:
-    ids, counts = to_host(segments), np.broadcast_to(stored_counts[0], each[0].rows)
-    wanted = (each[0].rows, int(np.max(stored_counts[0]))) if offsets[0] is None else (int(counts.sum()),)
+def by_segment(scales: Sequence[ScaleArray], segments: Any, recipe: Recipe) -> list[ScaleArray]:
+    first = scales[0]
+    ids, counts = to_host(segments), np.broadcast_to(first.stored_counts, first.steps.rows)
+    wanted = (len(counts), int(np.max(first.stored_counts))) if first.offsets is None else (int(counts.sum()),)
     if ids.dtype == object:  # a tokenizer's word_ids() has None at special tokens
         ids = ids.astype("f8")
-    if ids.shape != wanted or not all(np.array_equal(stored_counts[0], other) for other in stored_counts):
+    if ids.shape != wanted or not all(np.array_equal(first.stored_counts, one.stored_counts) for one in scales):
         raise InputError(
             f"segments is {shape_text(ids.shape)}, but the scales need {shape_text(wanted)}, all alike",
             "Give an integer for each step.",
         )
-    return split_segments(each, whole_numbers(ids.ravel(), "segments"), counts, recipe)[0]
+    each = split_segments([scale.steps for scale in scales], whole_numbers(ids.ravel(), "segments"), counts, recipe)[0]
+    return [scale._replace(steps=steps) for scale, steps in zip(scales, each, strict=True)]
 
 
 def _is_list(value: Any) -> bool:

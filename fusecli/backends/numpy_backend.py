@@ -86,14 +86,19 @@ class NumpyOps:
             return self._sum(tokens.values, weights)
         if self.xp is np and tokens.values.shape[1] <= _NARROW and weights is None:
             return _reduce_columns(np.add, tokens.values, tokens.counts, 0)
-        return self._reduce_rows(partial(self._sum, weights=weights), tokens.values, tokens.counts, 0)
+        add_up = partial(self._sum, weights=weights)
+        return self._reduce_runs(add_up, tokens.values, starts_of(tokens.counts), tokens.counts, 0)
+
+    def sum_runs(self, values: Array, starts: np.ndarray, counts: np.ndarray) -> Array:
+        return self._reduce_runs(partial(self._sum, weights=None), values, starts, counts, 0)
 
     def max_steps(self, tokens: Tokens) -> Array:
         if tokens.counts is None:
             return tokens.values.max(1)
         if self.xp is np and tokens.values.shape[1] <= _NARROW:
             return _reduce_columns(np.maximum, tokens.values, tokens.counts, -np.inf)
-        return self._reduce_rows(lambda steps: steps.max(-2), tokens.values, tokens.counts, -np.inf)
+        starts = starts_of(tokens.counts)
+        return self._reduce_runs(lambda steps: steps.max(-2), tokens.values, starts, tokens.counts, -np.inf)
 
     def _sum(self, values: Array, weights: np.ndarray | None) -> Array:
         """(..., steps, width) -> (..., width)."""
@@ -113,8 +118,10 @@ class NumpyOps:
             total += factors[even:] @ values[..., even:, :]
         return total.astype(values.dtype)
 
-    def _reduce_rows(self, reduce: Callable[[Array], Array], values: Array, counts: np.ndarray, empty: float) -> Array:
-        result, starts = self.xp.full((len(counts), values.shape[1]), empty, values.dtype), starts_of(counts)
+    def _reduce_runs(
+        self, reduce: Callable[[Array], Array], values: Array, starts: np.ndarray, counts: np.ndarray, empty: float
+    ) -> Array:
+        result = self.xp.full((len(counts), values.shape[1]), empty, values.dtype)
         is_long = counts * values.shape[1] >= (_LONG_ROW if len(counts) > 256 else 1)
         long, short = np.flatnonzero(is_long), np.flatnonzero(~is_long & (counts > 0))
         for row, start, count in zip(long.tolist(), starts[long].tolist(), counts[long].tolist(), strict=True):

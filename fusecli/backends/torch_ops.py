@@ -76,13 +76,15 @@ class TorchOps:
         if weights is not None:
             by_step = weights[: values.shape[1]] if counts is None else weights[indices_of(counts * 0, counts)]
             values = values * self.from_host(by_step, values)[:, None]
-        if counts is None:
-            return values.sum(1)
+        return values.sum(1) if counts is None else self.sum_runs(values, starts_of(counts), counts)
+
+    def sum_runs(self, values: Tensor, starts: np.ndarray, counts: np.ndarray) -> Tensor:
+        steps = indices_of(starts, counts)
         if counts.max(initial=0) <= _STEPS_PER_BAG:
-            return _sum_bags(values, starts_of(counts))
+            return _sum_bags(values, steps, starts_of(counts))
         bags = -(-counts // _STEPS_PER_BAG)
-        partial_sums = _sum_bags(values, indices_of(starts_of(counts), bags, _STEPS_PER_BAG))
-        return _sum_bags(partial_sums.double(), starts_of(bags)).to(wide)
+        partial_sums = _sum_bags(values, steps, indices_of(starts_of(counts), bags, _STEPS_PER_BAG))
+        return _sum_bags(partial_sums.double(), np.arange(len(partial_sums)), starts_of(bags)).to(values.dtype)
 
     def max_steps(self, tokens: Tokens) -> Tensor:
         values, counts = tokens
@@ -108,10 +110,9 @@ class TorchOps:
         return result if bias is None else result + bias
 
 
-def _sum_bags(values: Tensor, starts: np.ndarray) -> Tensor:
-    """Unlike index_add, this adds in a fixed order on a GPU too."""
-    every_step = torch.arange(len(values), device=values.device)
-    return functional.embedding_bag(every_step, values, _beside(starts, values), mode="sum")
+def _sum_bags(values: Tensor, steps: np.ndarray, firsts: np.ndarray) -> Tensor:
+    """Bag i has steps[firsts[i] : firsts[i + 1]]. Unlike index_add, this adds in a fixed order on a GPU too."""
+    return functional.embedding_bag(_beside(steps, values), values, _beside(firsts, values), mode="sum")
 
 
 def uncompiled[T](function: Callable[..., T]) -> Callable[..., T]:

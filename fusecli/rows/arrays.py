@@ -57,10 +57,36 @@ def _read(values: Array, steps: Steps, first: PerRow, stop: PerRow, ops: Ops, of
             values if steps.counts == values.shape[1] else values[:, steps.first : steps.first + steps.counts]
         )
     indices = steps.indices(as_array(steps.stored_rows) * values.shape[1])
-    strides = values.stride() if hasattr(values, "stride") else values.strides
-    if strides[0] == strides[1] * values.shape[1]:  # else flattening would copy all of it
-        return as_tokens(ops.take(values.reshape(len(values) * values.shape[1], values.shape[2]), indices), steps)
+    if _rows_adjoin(values):
+        return as_tokens(ops.take(_end_to_end(values), indices), steps)
     return as_tokens(values[np.divmod(indices, values.shape[1])], steps)
+
+
+def can_sum_in_place(values: Array, steps: Steps) -> bool:
+    """As when each row is padded at its ends only."""
+    return values.itemsize >= 4 and _rows_adjoin(values) and bool(np.diff(steps.row).all())
+
+
+def summed_rows_of_array(values: Array, steps: Steps, offsets: np.ndarray | None, ops: Ops) -> Rows:
+    """Reading them gives a single step for each row: the sum of those that were asked for."""
+    stored_rows = as_array(steps.stored_rows)
+    row_starts = stored_rows * values.shape[1] if offsets is None else offsets[stored_rows]
+
+    def read(first: PerRow, stop: PerRow) -> Tokens:
+        some = steps.between(first, stop)
+        return Tokens(ops.sum_runs(_end_to_end(values), row_starts + some.bounds()[0], some.each_count)[:, None])
+
+    return Rows(steps, values.shape[-1], read)
+
+
+def _rows_adjoin(values: Array) -> bool:
+    """If they don't, putting them end to end copies them all."""
+    strides = values.stride() if hasattr(values, "stride") else values.strides
+    return values.ndim == 2 or strides[0] == strides[1] * values.shape[1]
+
+
+def _end_to_end(values: Array) -> Array:
+    return values if values.ndim == 2 else values.reshape(len(values) * values.shape[1], values.shape[2])
 
 
 def padded(packed: Array, steps: Steps, length: int, ops: Ops) -> Array:
