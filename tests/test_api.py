@@ -167,6 +167,18 @@ def test_float16_is_normalized_even_where_its_norm_overflows(kind, mode):
     assert_close(host(result), reference.aggregate([values], mode, normalize=True), 1e-4)
 
 
+@pytest.mark.parametrize("size", [1, 1e25, 1e-25])
+def test_many_long_vectors_are_normalized_at_any_size(size):
+    values, factors = random_tensors(x=(700, 1000), y=(700, 1000)).values()
+    scale, exact = (
+        torch.tensor(values * size, dtype=dtype, requires_grad=True) for dtype in (torch.float, torch.double)
+    )
+    result, expected = aggregate_multiscale(scale, "none", normalize=True), exact / exact.norm(dim=1, keepdim=True)
+    assert_close(host(result), host(expected))
+    torch.autograd.backward([result, expected], [torch.tensor(factors), torch.tensor(factors).double()])
+    assert_close(host(scale.grad) * size, host(exact.grad) * size)
+
+
 @on_kinds
 def test_a_sum_that_overflows_float16_is_an_error(kind):
     with pytest.raises(FusecliError, match="overflows"):

@@ -17,14 +17,13 @@ BLOCK_ELEMENTS = 1 << 20
 
 
 def is_worth_cutting(scales: Sequence[ScaleArray]) -> bool:
-    """A GPU's memory is pooled, and torch.compile makes no copies."""
     if sum([scale.steps.total * scale.values.shape[-1] for scale in scales]) <= 2 * BLOCK_ELEMENTS:
         return False
     if isinstance(first := scales[0].values, np.ndarray):
         return True
-    import torch
+    from fusecli.backends.torch_ops import copies_are_slow
 
-    return first.is_cpu and not torch.compiler.is_compiling()
+    return copies_are_slow(first)
 
 
 def blocks_of(scales: Sequence[ScaleArray]) -> Iterator[Sequence[ScaleArray]]:

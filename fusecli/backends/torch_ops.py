@@ -14,6 +14,7 @@ from fusecli.base.slicing import indices_of, starts_of
 
 # A bag's steps are added one after another, so rounding grows with their number. Longer sums have two levels.
 _STEPS_PER_BAG = 256
+_WIDENED_AT_ONCE = 1 << 18  # elements
 
 
 def _beside(values: np.ndarray, like: Tensor) -> Tensor:
@@ -97,7 +98,11 @@ class TorchOps:
         return torch.linalg.vector_norm(values, dim=-1).square()
 
     def norm(self, values: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(values, dim=-1, keepdim=True, dtype=torch.float64).to(values.dtype)
+        pieces: Sequence[Tensor] = [values]
+        if values.numel() > _WIDENED_AT_ONCE and copies_are_slow(values):
+            pieces = values.split(max(1, _WIDENED_AT_ONCE // values[0].numel()))
+        norms = [torch.linalg.vector_norm(piece, dim=-1, keepdim=True, dtype=torch.float64) for piece in pieces]
+        return self.concat(norms, 0).to(values.dtype)
 
     def matmul(self, left: Tensor, right: Tensor, into: Tensor) -> None:
         into.copy_(left @ right)
@@ -113,6 +118,11 @@ class TorchOps:
 def _sum_bags(values: Tensor, steps: np.ndarray, firsts: np.ndarray) -> Tensor:
     """Bag i has steps[firsts[i] : firsts[i + 1]]. Unlike index_add, this adds in a fixed order on a GPU too."""
     return functional.embedding_bag(_beside(steps, values), values, _beside(firsts, values), mode="sum")
+
+
+def copies_are_slow(values: Tensor) -> bool:
+    """Large ones, which need fresh memory. A GPU's memory is pooled, and torch.compile does without most copies."""
+    return values.is_cpu and not torch.compiler.is_compiling()
 
 
 def uncompiled[T](function: Callable[..., T]) -> Callable[..., T]:
