@@ -23,21 +23,38 @@ def _maximum(x: Tensor) -> Tensor:
     return x.max(1).values if x.requires_grad else x.amax(1)
 
 
+def _masked_average(x: Tensor, real: Tensor) -> Tensor:
+    """The usual lines, which are faster than `masked_fill`, and let NaN through from the padding."""
+    weights = real[..., None].to(x.dtype)
+    return (x * weights).sum(1) / weights.sum(1)
+
+
+_MASKED_AVERAGE: tuple[Call, Call] = (
+    lambda xs, masks: aggregate_multiscale(xs, "average", mask=masks),
+    lambda xs, masks: torch.cat(list(map(_masked_average, xs, masks)), -1),
+)
 CALLS: dict[str, tuple[Call, Call]] = {
     "last": (lambda xs, _: aggregate_multiscale(xs), lambda xs, _: torch.cat([x[:, -1] for x in xs], -1)),
     "average": (
         lambda xs, _: aggregate_multiscale(xs, "average"),
         lambda xs, _: torch.cat([x.mean(1) for x in xs], -1),
     ),
-    "average:mask": (
-        lambda xs, masks: aggregate_multiscale(xs, "average", mask=masks),
-        lambda xs, masks: torch.cat(list(map(plain.POOL_MASKED["average"], xs, masks)), -1),
-    ),
+    "average:mask": _MASKED_AVERAGE,
+    "average:mask-float16": _MASKED_AVERAGE,
     "average:normalize": (
         lambda xs, _: aggregate_multiscale(xs, "average", normalize=True),
         lambda xs, _: functional.normalize(torch.cat([x.mean(1) for x in xs], -1)),
     ),
     "max": (lambda xs, _: aggregate_multiscale(xs, "max"), lambda xs, _: torch.cat(list(map(_maximum, xs)), -1)),
+    "max:mask": (
+        lambda xs, masks: aggregate_multiscale(xs, "max", mask=masks),
+        lambda xs, masks: torch.cat(list(map(plain.POOL_MASKED["max"], xs, masks)), -1),
+    ),
+    "std": (lambda xs, _: aggregate_multiscale(xs, "std"), lambda xs, _: torch.cat([x.std(1) for x in xs], -1)),
+    "none-normalize": (
+        lambda xs, _: aggregate_multiscale(xs, "none", normalize=True),
+        lambda xs, _: functional.normalize(torch.cat(xs, -1)),
+    ),
     "flatten": (lambda xs, _: aggregate_multiscale(xs, "flatten"), lambda xs, _: torch.cat(xs, -1).flatten(1)),
 }
 
@@ -49,6 +66,7 @@ def measure(case: Case, shapes: Shapes, seed: int, runs: int, device: str) -> tu
     """
     torch.manual_seed(seed)
     features, masks = plain.unpack(random_tensors(case.data, shapes), device)
+    features = [x.to(getattr(torch, case.data.dtype)) for x in features]
     backward = case.command == "backward"
     leaves = [x.requires_grad_(backward) for x in features]
     if shapes.hidden:

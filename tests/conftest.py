@@ -106,7 +106,7 @@ def place(request):
 
 @pytest.fixture(params=[1 << 30, 60, 1], ids=["whole", "few-rows", "single-rows"])
 def in_any_blocks(request, monkeypatch):
-    """The sizes of block in which `aggregate_multiscale` pools."""
+    """The sizes of block in which `aggregate_multiscale` works."""
     monkeypatch.setattr(api_blocks, "BLOCK_ELEMENTS", request.param)
 
 

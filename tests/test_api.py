@@ -55,7 +55,7 @@ def scales_for(mode="last"):
 @on_kinds
 @on_recipes
 @pytest.mark.parametrize("masked", [False, True])
-def test_aggregate_matches_the_reference_and_leaves_its_inputs(kind, mode, options, masked):
+def test_aggregate_matches_the_reference_and_leaves_its_inputs(kind, mode, options, masked, in_any_blocks):
     scales, masks = padded(scales_for(mode), masked)
     given, given_masks = to(kind, scales), to(kind, masks)
     result = aggregate_multiscale(given, mode, mask=given_masks if masked else None, empty_rows="zero", **options)

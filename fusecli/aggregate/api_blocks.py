@@ -1,6 +1,6 @@
 """Cutting arrays in memory into blocks of rows.
 
-Pooling may copy the steps, to drop padding or to widen them. A block's copies stay in the cache and are used again,
+Steps may be copied, to drop their padding or to widen them. A block's copies stay in the cache and are used again,
 where those of a whole array would be fresh memory, which takes several times as long to get as to add up.
 """
 
