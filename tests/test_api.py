@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 import reference
@@ -85,9 +86,13 @@ def test_aggregate_gradients_match_the_slope_of_the_reference(device, mode, opti
 
 @on_kinds
 @pytest.mark.parametrize("mode", MODES)
-def test_the_result_is_not_a_view_of_a_lone_scale(kind, mode):
-    (scale,) = to(kind, [np.ones((2, 1, 4), "f4")])
-    aggregate_multiscale(scale, mode)[:] = 0
+@pytest.mark.parametrize(
+    ("shape", "lengths"),
+    [((2, 1, 4), None), ((2, 1, 4), [1, 1]), ((2, 2, 4), [2, 1]), ((2, 4), [1, 1]), ((3, 4), [2, 1])],
+)
+def test_the_result_is_not_a_view_of_a_lone_scale(kind, mode, shape, lengths):
+    (scale,) = to(kind, [np.ones(shape, "f4")])
+    aggregate_multiscale(scale, mode, lengths=lengths)[:] = 0
     assert scale.all()
 
 
@@ -144,7 +149,8 @@ def narrow(kind, values, dtype):
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype"), [("numpy", "float16"), *on_each_device("float16"), *on_each_device("bfloat16")]
+    ("kind", "dtype"),
+    [("numpy", "float16"), ("numpy", "bfloat16"), *on_each_device("float16"), *on_each_device("bfloat16")],
 )
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(
@@ -200,6 +206,23 @@ def test_mixed_types_are_as_accurate_as_the_widest(kind, dtypes, tolerance, in_a
     result = aggregate_multiscale(scales, "average")
     assert result.dtype == scales[1].dtype
     assert_close(host(result), reference.aggregate([host(x) for x in scales], "average"), tolerance)
+
+
+@on_recipes
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+def test_short_floats_in_numpy_arrays(mode, options, masked, dtype):
+    scales, masks = padded(scales_for(mode), masked)
+    scales, given_masks = [x.astype(dtype) for x in scales], [m.astype(dtype) for m in masks] if masked else None
+    result = aggregate_multiscale(scales, mode, mask=given_masks, empty_rows="zero", **options)
+    assert result.dtype == (dtype if scales[0].itemsize == 2 else np.float32)
+    expected = reference.aggregate(list(map(host, scales)), mode, masks, **options)
+    np.testing.assert_allclose(host(result), expected, float(ml_dtypes.finfo(result.dtype).eps), 1e-6)
+
+
+def test_a_masked_array_is_refused_since_its_mask_would_be_passed_over():
+    with pytest.raises(FusecliError, match="masked array"):
+        aggregate_multiscale(np.ma.masked_less(scales_for()[0], 0), "average")
 
 
 @pytest.mark.parametrize("dtype", [">f2", ">f4", ">f8"])

@@ -91,7 +91,10 @@ def _aggregate(
     if not zero_empty_rows and (padding.is_given or recipe.skip or recipe.skip_last):
         refuse_empty_rows(names, [scale.steps for scale in scales], recipe, int)
     result = _steps_kept(scales, plan) if recipe.keeps_steps else _pooled(scales, plan)
-    return result * 1 if is_copy else result  # never a view of the caller's array
+    is_gathered = is_copy and scales[0].offsets is None and _has_padding(scales)
+    if is_copy and not is_gathered:  # never a view of the caller's array
+        return result.copy() if isinstance(result, np.ndarray) else result.clone()
+    return result
 
 
 def _has_padding(scales: Sequence[ScaleArray]) -> bool:

@@ -45,6 +45,8 @@ def plan_for(
     if not kinds or not (on_numpy or all(hasattr(kind, "requires_grad") for kind in types)):
         given = ", ".join(kind.__name__ for kind in types) or "nothing"
         raise InputError(f"the scales are {given}", "Give a list of torch tensors, or of NumPy arrays.")
+    if any(kind.__name__ == "MaskedArray" for kind in types):  # numpy.ma takes long to import
+        raise InputError("a scale is a masked array", "Give its .data, and say which steps are real with --mask.")
     names = [f"scale {i}" for i in range(len(kinds))]
     known = [from_common_name(dtype.name if on_numpy else str(dtype).removeprefix("torch.")) for dtype in dtypes]
     for name, dtype, one in zip(names, dtypes, known, strict=True):
@@ -53,13 +55,12 @@ def plan_for(
     _check_shapes(names, shapes, recipe, may_be_packed)
     wide = F64 if F64 in known else F32
     result = known[0] if len(set(known)) == 1 and known[0].bits > 8 else wide
-    # Norms and mixtures of 16-bit values would overflow, or be rounded again and again.
-    needs_room = (result == F16 and (recipe.normalize or recipe.normalize_each)) or (result.bits == 16 and recipe.mixes)
-    widen_to = wide if set(known) != {result} or needs_room or (on_numpy and result == F16) else None
+    widen_to = wide if set(known) != {result} or _needs_room(result, recipe, on_numpy) else None
     reduces_in_place = recipe.totals <= ({"max"} if result == F16 else {"sum", "max"})
     copies_steps = bool(widen_to) or not reduces_in_place or recipe.mixes_steps or recipe.combine == "steps"
     if on_numpy:
-        return ArrayPlan(recipe, names, NumpyOps(), np.dtype(result.storage), wide, widen_to, copies_steps)
+        # NumPy knows bfloat16 by name once ml_dtypes is imported, as it must be for a scale to have it.
+        return ArrayPlan(recipe, names, NumpyOps(), np.dtype(result.common_name), wide, widen_to, copies_steps)
     import torch
 
     from fusecli.backends.torch_ops import TorchOps, uncompiled
@@ -67,6 +68,14 @@ def plan_for(
     return ArrayPlan(
         recipe, names, TorchOps(), getattr(torch, result.common_name), wide, widen_to, copies_steps, uncompiled
     )
+
+
+def _needs_room(dtype: DType, recipe: Recipe, on_numpy: bool) -> bool:
+    """Norms and mixtures of 16-bit values would overflow, or be rounded again and again. So would NumPy's sums."""
+    if dtype.bits > 16:
+        return False
+    normalizes = recipe.normalize or recipe.normalize_each
+    return recipe.mixes or (normalizes and (dtype == F16 or on_numpy)) or (on_numpy and bool(recipe.totals))
 
 
 def _check_shapes(names: Sequence[str], shapes: Sequence[Sequence[int]], recipe: Recipe, may_be_packed: bool) -> None:

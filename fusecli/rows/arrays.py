@@ -18,7 +18,8 @@ def to_host(values: Any) -> np.ndarray:
     if hasattr(values, "detach"):
         values = values.detach().cpu()
         return (values.float() if values.is_floating_point() and values.itemsize < 4 else values).numpy()
-    return np.asarray(values)
+    host = np.asarray(values)
+    return host.astype("f4") if host.dtype.kind == "V" and "float" in host.dtype.name else host  # ml_dtypes' own
 
 
 def mask_of_array(
