@@ -17,6 +17,7 @@ from fusecli.backends.base import Array, Ops
 from fusecli.base.dtypes import F16, DType
 from fusecli.base.errors import InputError
 from fusecli.base.minifloats import decode
+from fusecli.base.slicing import starts_of
 from fusecli.base.spelling import options_as_arguments
 from fusecli.rows.arrays import can_sum_in_place, padded, rows_of_array, summed_rows_of_array, zeroes_empty_rows
 from fusecli.rows.blocks import Rows
@@ -87,7 +88,8 @@ def _aggregate(
     scales = with_real_steps(arrays, names, padding, is_pooled=recipe.rank == 2)
     if segments is not None:
         scales = by_segment(scales, segments, recipe)
-        plan = plan._replace(recipe=(recipe := replace(recipe, skip=0, skip_last=0)))
+        recipe = replace(recipe, skip=0, skip_last=0)
+        plan = plan._replace(recipe=recipe)
     if not zero_empty_rows and (padding.is_given or recipe.skip or recipe.skip_last):
         refuse_empty_rows(names, [scale.steps for scale in scales], recipe, int)
     result = _steps_kept(scales, plan) if recipe.keeps_steps else _pooled(scales, plan)
@@ -104,11 +106,11 @@ def _has_padding(scales: Sequence[ScaleArray]) -> bool:
 def _pooled(scales: Sequence[ScaleArray], plan: ArrayPlan) -> Array:
     recipe, ops = plan.recipe, plan.ops
     if recipe.totals and (plan.copies_steps or _has_padding(scales)):
-        if recipe.only_sums and not plan.widen_to and all(can_sum_in_place(one.values, one.steps) for one in scales):
+        if recipe.only_sums and not plan.widens and all(can_sum_in_place(one.values, one.steps) for one in scales):
             sums = [summed_rows_of_array(scale.values, scale.steps, scale.offsets, ops) for scale in scales]
             return formula.pool(sums, recipe, _ALL_STEPS, ops)
         if is_worth_cutting(scales):
-            wide = plan._replace(widen_to=plan.arithmetic)  # so that all blocks round alike
+            wide = plan._replace(widens=True)  # so that all blocks round alike
             return ops.concat([_pooled_whole(block, wide) for block in blocks_of(scales)], 0)
     return _pooled_whole(scales, plan)
 
@@ -131,7 +133,7 @@ def _steps_kept_whole(scales: Sequence[ScaleArray], plan: ArrayPlan) -> Array:
     row_lengths = np.sum(lengths, 0) if recipe.combine == "steps" else np.max(lengths, 0)
     result = joined.read(0, joined.steps.longest).packed
     if recipe.modes == ("sequence",) and all(scale.offsets is not None for scale in scales):
-        places = joined.steps.indices(np.cumsum(row_lengths) - row_lengths)
+        places = joined.steps.indices(starts_of(row_lengths))
         return ops.spread(result, places, int(row_lengths.sum()))
     longest = int(row_lengths.max()) if len(row_lengths) else max(scale.values.shape[1] for scale in scales)
     result = padded(result, joined.steps, longest, ops)
@@ -140,8 +142,8 @@ def _steps_kept_whole(scales: Sequence[ScaleArray], plan: ArrayPlan) -> Array:
 
 def _combined(scales: Sequence[ScaleArray], plan: ArrayPlan) -> Sequence[Rows]:
     stored = [rows_of_array(scale.values, scale.steps, scale.offsets, plan.ops) for scale in scales]
-    if plan.widen_to:
-        stored = [rows.mapped(partial(_widened, dtype=plan.widen_to, ops=plan.ops), rows.width) for rows in stored]
+    if plan.widens:
+        stored = [rows.mapped(partial(_widened, dtype=plan.arithmetic, ops=plan.ops), rows.width) for rows in stored]
     return formula.combine_steps(stored, lambda: [scale.stored_counts for scale in scales], plan.recipe, plan.ops)
 
 

@@ -23,7 +23,7 @@ class ArrayPlan(NamedTuple):
     ops: Ops
     dtype: Any  # the result's
     arithmetic: DType
-    widen_to: DType | None
+    widens: bool  # the steps, to `arithmetic`, as they are read
     copies_steps: bool  # in pooling them, even without padding
     for_padding: Callable[[Any], Any] = lambda function: function
 
@@ -55,18 +55,18 @@ def plan_for(
     _check_shapes(names, shapes, recipe, may_be_packed)
     wide = F64 if F64 in known else F32
     result = known[0] if len(set(known)) == 1 and known[0].bits > 8 else wide
-    widen_to = wide if set(known) != {result} or _needs_room(result, recipe, on_numpy) else None
+    widens = set(known) != {result} or _needs_room(result, recipe, on_numpy)
     reduces_in_place = recipe.totals <= ({"max"} if result == F16 else {"sum", "max"})
-    copies_steps = bool(widen_to) or not reduces_in_place or recipe.mixes_steps or recipe.combine == "steps"
+    copies_steps = widens or not reduces_in_place or recipe.mixes_steps or recipe.combine == "steps"
     if on_numpy:
         # NumPy knows bfloat16 by name once ml_dtypes is imported, as it must be for a scale to have it.
-        return ArrayPlan(recipe, names, NumpyOps(), np.dtype(result.common_name), wide, widen_to, copies_steps)
+        return ArrayPlan(recipe, names, NumpyOps(), np.dtype(result.common_name), wide, widens, copies_steps)
     import torch
 
     from fusecli.backends.torch_ops import TorchOps, uncompiled
 
     return ArrayPlan(
-        recipe, names, TorchOps(), getattr(torch, result.common_name), wide, widen_to, copies_steps, uncompiled
+        recipe, names, TorchOps(), getattr(torch, result.common_name), wide, widens, copies_steps, uncompiled
     )
 
 

@@ -51,13 +51,13 @@ def _read(values: Array, steps: Steps, first: PerRow, stop: PerRow, ops: Ops, of
     if offsets is not None:
         is_whole = steps.total == len(values) and isinstance(steps.stored_rows, range)
         return as_tokens(
-            values if is_whole else ops.take(values, steps.indices(offsets[as_array(steps.stored_rows)])), steps
+            values if is_whole else ops.take(values, steps.indices(_row_starts(values, steps, offsets))), steps
         )
     if isinstance(steps, EvenSteps) and isinstance(steps.stored_rows, range) and steps.counts:
         return Tokens(
             values if steps.counts == values.shape[1] else values[:, steps.first : steps.first + steps.counts]
         )
-    indices = steps.indices(as_array(steps.stored_rows) * values.shape[1])
+    indices = steps.indices(_row_starts(values, steps, offsets))
     if _rows_adjoin(values):
         return as_tokens(ops.take(_end_to_end(values), indices), steps)
     return as_tokens(values[np.divmod(indices, values.shape[1])], steps)
@@ -70,14 +70,19 @@ def can_sum_in_place(values: Array, steps: Steps) -> bool:
 
 def summed_rows_of_array(values: Array, steps: Steps, offsets: np.ndarray | None, ops: Ops) -> Rows:
     """Reading them gives a single step for each row: the sum of those that were asked for."""
-    stored_rows = as_array(steps.stored_rows)
-    row_starts = stored_rows * values.shape[1] if offsets is None else offsets[stored_rows]
+    row_starts = _row_starts(values, steps, offsets)
 
     def read(first: PerRow, stop: PerRow) -> Tokens:
         some = steps.between(first, stop)
         return Tokens(ops.sum_runs(_end_to_end(values), row_starts + some.bounds()[0], some.each_count)[:, None])
 
     return Rows(steps, values.shape[-1], read)
+
+
+def _row_starts(values: Array, steps: Steps, offsets: np.ndarray | None) -> np.ndarray:
+    """Among all stored steps, end to end."""
+    stored_rows = as_array(steps.stored_rows)
+    return stored_rows * values.shape[1] if offsets is None else offsets[stored_rows]
 
 
 def _rows_adjoin(values: Array) -> bool:
