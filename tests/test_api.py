@@ -14,6 +14,7 @@ from reference import assert_close, random_mask, random_tensors, random_weights
 from torch import nn
 
 from fusecli import AttentionFusion, FusecliError, aggregate_multiscale
+from fusecli.backends import torch_sums
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 on_devices = pytest.mark.parametrize("device", DEVICES)
@@ -186,9 +187,10 @@ def test_many_long_vectors_are_normalized_at_any_size(size):
 
 
 @on_kinds
-def test_a_sum_that_overflows_float16_is_an_error(kind):
+@pytest.mark.parametrize("units", [[1000, 1], [-1000, 1], [1000, np.nan]])
+def test_a_sum_that_overflows_float16_is_an_error(kind, units):
     with pytest.raises(FusecliError, match="overflows"):
-        aggregate_multiscale([narrow(kind, np.full((1, 100, 2), 1000.0), "float16")], "sum")
+        aggregate_multiscale([narrow(kind, np.full((1, 100, 2), units, "f8"), "float16")], "sum")
 
 
 @pytest.mark.parametrize(
@@ -247,6 +249,30 @@ def test_rows_that_are_padded_at_one_end_are_summed_past_their_padding(kind, sid
     if kind != "numpy":
         result.sum().backward()
         assert_close(host(scale.grad), np.repeat((real / np.maximum(lengths, 1)[:, None])[..., None], 4, -1))
+
+
+@on_devices
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("normalize", [False, True])
+def test_padded_halves_are_summed_in_pieces_with_their_gradients(monkeypatch, device, dtype, normalize):
+    monkeypatch.setattr(torch_sums, "WIDENED_AT_ONCE", 300)
+    lengths = np.array([700, 0, 1, 257, 256, 3])
+    real, values = reference.leading_mask(lengths, 700), 100 + random_tensors(x=(6, 700, 4))["x"]
+    scale = torch.tensor(np.where(real[..., None], values, np.nan), device=device).to(dtype).requires_grad_()
+    result = aggregate_multiscale(scale, "average", lengths=lengths, empty_rows="zero", normalize=normalize)
+    expected = reference.aggregate([host(scale)], "average", [real], normalize=normalize)
+    np.testing.assert_allclose(host(result), expected, torch.finfo(dtype).eps)
+    if not normalize:
+        factors = np.arange(1.0, 25).reshape(6, 4)
+        result.backward(torch.tensor(factors).to(result))
+        shares = real / np.maximum(lengths, 1)[:, None]
+        np.testing.assert_allclose(host(scale.grad), shares[..., None] * factors[:, None], torch.finfo(dtype).eps)
+
+
+@on_devices
+def test_a_padded_average_has_second_derivatives(device):
+    scale = torch.tensor(scales_for()[0], dtype=torch.float64, device=device, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda x: aggregate_multiscale(x, "average", lengths=[6, 1, 4]) ** 2, scale)
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", ">f4"])

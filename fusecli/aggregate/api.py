@@ -27,6 +27,7 @@ _OPTIONS = "mode pad normalize normalize-each skip skip-last truncate combine se
 _OPTIONS += " mask padding-mask lengths offsets mask-stride empty-rows"
 _IN_PYTHON = options_as_arguments({option: option.replace("-", "_") for option in _OPTIONS.split()})
 _ALL_STEPS = sys.maxsize  # a row is taken whole
+_LARGEST_HALF = 65504
 
 
 def aggregate_multiscale(
@@ -105,13 +106,13 @@ def _has_padding(scales: Sequence[ScaleArray]) -> bool:
 
 def _pooled(scales: Sequence[ScaleArray], plan: ArrayPlan) -> Array:
     recipe, ops = plan.recipe, plan.ops
-    if recipe.totals and (plan.copies_steps or _has_padding(scales)):
-        if recipe.only_sums and not plan.widens and all(can_sum_in_place(one.values, one.steps) for one in scales):
-            sums = [summed_rows_of_array(scale.values, scale.steps, scale.offsets, ops) for scale in scales]
-            return formula.pool(sums, recipe, _ALL_STEPS, ops)
-        if is_worth_cutting(scales):
-            wide = plan._replace(widens=True)  # so that all blocks round alike
-            return ops.concat([_pooled_whole(block, wide) for block in blocks_of(scales)], 0)
+    has_padding = _has_padding(scales)
+    if has_padding and plan.sums_runs and all(can_sum_in_place(scale.values, scale.steps) for scale in scales):
+        sums = [summed_rows_of_array(scale.values, scale.steps, scale.offsets, ops) for scale in scales]
+        return formula.pool(sums, recipe, _ALL_STEPS, ops)
+    if recipe.totals and (plan.copies_steps or has_padding) and is_worth_cutting(scales):
+        wide = plan._replace(widens=True)  # so that all blocks round alike
+        return ops.concat([_pooled_whole(block, wide) for block in blocks_of(scales)], 0)
     return _pooled_whole(scales, plan)
 
 
@@ -156,6 +157,7 @@ def _narrowed(result: Array, dtype: Any) -> Array:
     """Sums are made in a wider type, and may not fit on the way back."""
     with np.errstate(over="ignore"):
         narrow = result.astype(dtype) if isinstance(result, np.ndarray) else result.to(dtype)
-    if ((abs(narrow) == np.inf) & (abs(result) < np.inf)).any():
+    fits_any_type = 0 in result.shape or (result.min() >= -_LARGEST_HALF and result.max() <= _LARGEST_HALF)
+    if not fits_any_type and ((abs(narrow) == np.inf) & (abs(result) < np.inf)).any():
         raise InputError(f"the result overflows {dtype}", "Convert the scales to a wider type first.")
     return narrow

@@ -21,7 +21,7 @@ def is_worth_cutting(scales: Sequence[ScaleArray]) -> bool:
         return False
     if isinstance(first := scales[0].values, np.ndarray):
         return True
-    from fusecli.backends.torch_ops import copies_are_slow
+    from fusecli.backends.torch_sums import copies_are_slow
 
     return copies_are_slow(first)
 

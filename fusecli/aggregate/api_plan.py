@@ -25,6 +25,7 @@ class ArrayPlan(NamedTuple):
     arithmetic: DType
     widens: bool  # the steps, to `arithmetic`, as they are read
     copies_steps: bool  # in pooling them, even without padding
+    sums_runs: bool  # pooling needs only `Ops.sum_runs` of the steps as they are stored
     for_padding: Callable[[Any], Any] = lambda function: function
 
 
@@ -58,16 +59,16 @@ def plan_for(
     widens = set(known) != {result} or _needs_room(result, recipe, on_numpy)
     reduces_in_place = recipe.totals <= ({"max"} if result == F16 else {"sum", "max"})
     copies_steps = widens or not reduces_in_place or recipe.mixes_steps or recipe.combine == "steps"
+    sums_runs = recipe.only_sums and (not widens or (wide == F32 and not on_numpy))  # torch's widens as it adds
+    handling = (wide, widens, copies_steps, sums_runs)
     if on_numpy:
         # NumPy knows bfloat16 by name once ml_dtypes is imported, as it must be for a scale to have it.
-        return ArrayPlan(recipe, names, NumpyOps(), np.dtype(result.common_name), wide, widens, copies_steps)
+        return ArrayPlan(recipe, names, NumpyOps(), np.dtype(result.common_name), *handling)
     import torch
 
     from fusecli.backends.torch_ops import TorchOps, uncompiled
 
-    return ArrayPlan(
-        recipe, names, TorchOps(), getattr(torch, result.common_name), wide, widens, copies_steps, uncompiled
-    )
+    return ArrayPlan(recipe, names, TorchOps(), getattr(torch, result.common_name), *handling, uncompiled)
 
 
 def _needs_room(dtype: DType, recipe: Recipe, on_numpy: bool) -> bool:

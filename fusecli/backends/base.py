@@ -100,7 +100,7 @@ class Ops(Protocol):
         """(rows, width), at least in float32. A row's kth step is weighed by weights[k]."""
 
     def sum_runs(self, values: Array, starts: np.ndarray, counts: np.ndarray) -> Array:
-        """(steps, width) -> (runs, width): the sum of so many steps from each start, in float32 or float64."""
+        """(steps, width) -> (runs, width): the sum of so many steps from each start. Runs don't overlap."""
 
     def max_steps(self, tokens: Tokens) -> Array:
         """(rows, width); minus infinity for a row without steps."""

@@ -9,16 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusecli.backends.base import Band, Tokens
+from fusecli.backends.torch_sums import WIDENED_AT_ONCE, beside, copies_are_slow, sum_runs
 from fusecli.base.dtypes import DType
 from fusecli.base.slicing import indices_of, starts_of
-
-# A bag's steps are added one after another, so rounding grows with their number. Longer sums have two levels.
-_STEPS_PER_BAG = 256
-_WIDENED_AT_ONCE = 1 << 18  # elements
-
-
-def _beside(values: np.ndarray, like: Tensor) -> Tensor:
-    return torch.from_numpy(values).to(like.device)
 
 
 class TorchOps:
@@ -41,13 +34,13 @@ class TorchOps:
         return parts[0] if len(parts) == 1 else torch.cat(tuple(parts), axis)
 
     def take(self, values: Tensor, indices: np.ndarray) -> Tensor:
-        return values.index_select(0, _beside(indices.ravel(), values)).reshape(*indices.shape, *values.shape[1:])
+        return values.index_select(0, beside(indices.ravel(), values)).reshape(*indices.shape, *values.shape[1:])
 
     def spread(self, values: Tensor, indices: np.ndarray, length: int) -> Tensor:
-        return values.new_zeros(length, *values.shape[1:]).index_copy_(0, _beside(indices, values), values)
+        return values.new_zeros(length, *values.shape[1:]).index_copy_(0, beside(indices, values), values)
 
     def fill_unless(self, values: Tensor, kept: np.ndarray, filler: float) -> Tensor:
-        return values.masked_fill(_beside(~kept.reshape(kept.shape + (1,) * (values.ndim - kept.ndim)), values), filler)
+        return values.masked_fill(beside(~kept.reshape(kept.shape + (1,) * (values.ndim - kept.ndim)), values), filler)
 
     def max(self, values: Tensor, axis: int) -> Tensor:
         # amax is faster forward, and max much faster backward.
@@ -80,18 +73,13 @@ class TorchOps:
         return values.sum(1) if counts is None else self.sum_runs(values, starts_of(counts), counts)
 
     def sum_runs(self, values: Tensor, starts: np.ndarray, counts: np.ndarray) -> Tensor:
-        steps = indices_of(starts, counts)
-        if counts.max(initial=0) <= _STEPS_PER_BAG:
-            return _sum_bags(values, steps, starts_of(counts))
-        bags = -(-counts // _STEPS_PER_BAG)
-        partial_sums = _sum_bags(values, steps, indices_of(starts_of(counts), bags, _STEPS_PER_BAG))
-        return _sum_bags(partial_sums.double(), np.arange(len(partial_sums)), starts_of(bags)).to(values.dtype)
+        return sum_runs(values, starts, counts)
 
     def max_steps(self, tokens: Tokens) -> Tensor:
         values, counts = tokens
         if counts is None:
             return self.max(values, 1)
-        rows = _beside(np.repeat(np.arange(len(counts)), counts), values)[:, None].expand_as(values)
+        rows = beside(np.repeat(np.arange(len(counts)), counts), values)[:, None].expand_as(values)
         return values.new_full((len(counts), values.shape[1]), -math.inf).scatter_reduce(0, rows, values, "amax")
 
     def squared_length(self, values: Tensor) -> Tensor:
@@ -99,8 +87,8 @@ class TorchOps:
 
     def norm(self, values: Tensor) -> Tensor:
         pieces: Sequence[Tensor] = [values]
-        if values.numel() > _WIDENED_AT_ONCE and copies_are_slow(values):
-            pieces = values.split(max(1, _WIDENED_AT_ONCE // values[0].numel()))
+        if values.numel() > WIDENED_AT_ONCE and copies_are_slow(values):
+            pieces = values.split(max(1, WIDENED_AT_ONCE // values[0].numel()))
         norms = [torch.linalg.vector_norm(piece, dim=-1, keepdim=True, dtype=torch.float64) for piece in pieces]
         return self.concat(norms, 0).to(values.dtype)
 
@@ -113,16 +101,6 @@ class TorchOps:
     def banded(self, values: Tensor, bands: Sequence[Band], bias: Tensor | None) -> Tensor:
         result = self.concat([functional.linear(values[..., band.inputs], band.weight) for band in bands], -1)
         return result if bias is None else result + bias
-
-
-def _sum_bags(values: Tensor, steps: np.ndarray, firsts: np.ndarray) -> Tensor:
-    """Bag i has steps[firsts[i] : firsts[i + 1]]. Unlike index_add, this adds in a fixed order on a GPU too."""
-    return functional.embedding_bag(_beside(steps, values), values, _beside(firsts, values), mode="sum")
-
-
-def copies_are_slow(values: Tensor) -> bool:
-    """Large ones, which need fresh memory. A GPU's memory is pooled, and torch.compile does without most copies."""
-    return values.is_cpu and not torch.compiler.is_compiling()
 
 
 def uncompiled[T](function: Callable[..., T]) -> Callable[..., T]:

@@ -65,7 +65,7 @@ def _read(values: Array, steps: Steps, first: PerRow, stop: PerRow, ops: Ops, of
 
 def can_sum_in_place(values: Array, steps: Steps) -> bool:
     """As when each row is padded at its ends only."""
-    return values.itemsize >= 4 and _rows_adjoin(values) and bool(np.diff(steps.row).all())
+    return _rows_adjoin(values) and bool(np.diff(steps.row).all())
 
 
 def summed_rows_of_array(values: Array, steps: Steps, offsets: np.ndarray | None, ops: Ops) -> Rows:
