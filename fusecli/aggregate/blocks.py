@@ -11,7 +11,7 @@ import numpy as np
 from fusecli.aggregate import formula
 from fusecli.aggregate.checks import refuse_empty_rows, split_segments, whole_numbers
 from fusecli.aggregate.recipe import Recipe
-from fusecli.aggregate.summing import Summing, summed_rows
+from fusecli.aggregate.reducing import Reducing, reduced_rows
 from fusecli.backends.base import Backend
 from fusecli.base.errors import InputError
 from fusecli.base.slicing import cut_by_cost
@@ -83,11 +83,11 @@ class AggregationBlocks:
         recipe: Recipe,
         layout: StepLayout | None,
         segments: Segments | None,
-        summing: Summing | None,
+        reducing: Reducing | None,
         backend: Backend,
     ) -> None:
         self._plan, self._features, tile = plan, plan.features, backend.budget.tile * _tiles_per_read(plan.features)
-        self._summing, self._tiles = summing, summing.value if summing else 1
+        self._reducing, self._tiles = reducing, reducing.value if reducing else 1
         self._layout, self._segments, self._tile = layout, segments, tile
         self._result, self._ends = plan.computed[0], recipe.ends
         # Zeros at a row's ends are noticed in what is read, unless the ends aren't what is read.
@@ -113,9 +113,9 @@ class AggregationBlocks:
     def schedule(self) -> Schedule:
         chunks = chunks_of(self._features, self._tile * self._tiles, self._fewest_rows)
         # The steps that are read, and the result, each with what is made of them on the way.
-        holds_steps = self._plan.reads_all_steps and self._summing is not Summing.WHILE_READING
+        holds_steps = self._plan.reads_all_steps and self._reducing is not Reducing.WHILE_READING
         reading = 3 * self._tile if holds_steps else 0
-        footprint = Footprint(reading + 3 * max(self._tile, self._pooled_width), has_kernels=bool(self._summing))
+        footprint = Footprint(reading + 3 * max(self._tile, self._pooled_width), has_kernels=bool(self._reducing))
         # Without masks, the blocks of a small file are those of every file of its shape.
         is_fixed = len(chunks) == 1 and self._reads_ends and not any(feature.masks for feature in self._features)
         blocks = self._split(chunks[0]) if is_fixed else ()
@@ -158,8 +158,10 @@ class AggregationBlocks:
     def _run(self, block: _Block, worker: Worker) -> None:
         ends, rows = self._ends if self._reads_ends else (), range(block.rows.start, block.rows.stop)
         pairs = zip(self._features, block.steps, strict=True)
-        if self._summing:
-            stored = [summed_rows(*pair, ends, self._summing, self._most_steps, worker) for pair in pairs]
+        if self._reducing:
+            stored = [
+                reduced_rows(*pair, ends, self._recipe, self._reducing, self._most_steps, worker) for pair in pairs
+            ]
         else:
             stored = [worker.rows(*pair, ends) for pair in pairs]
         scales = formula.combine_steps(

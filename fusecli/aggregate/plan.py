@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fusecli.aggregate.blocks import AggregationBlocks, Segments
 from fusecli.aggregate.modes import POOLINGS
 from fusecli.aggregate.recipe import Recipe
-from fusecli.aggregate.summing import choose_summing
+from fusecli.aggregate.reducing import choose_reducing
 from fusecli.backends.base import Backend
 from fusecli.base import limits
 from fusecli.base.dtypes import I64
@@ -128,9 +128,9 @@ class AggregationPlan(Plan):
         ]
 
     def schedule(self, backend: Backend) -> Schedule:
-        summing = choose_summing(self, self.recipe, backend)
-        if (key := (backend, summing)) not in self._schedules:  # a plan may serve many files
-            blocks = AggregationBlocks(self, self.recipe, self.step_layout, self.segments, summing, backend)
+        reducing = choose_reducing(self, self.recipe, backend)
+        if (key := (backend, reducing)) not in self._schedules:  # a plan may serve many files
+            blocks = AggregationBlocks(self, self.recipe, self.step_layout, self.segments, reducing, backend)
             self._schedules[key] = blocks.schedule()
         return self._schedules[key]
 

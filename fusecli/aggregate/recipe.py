@@ -93,11 +93,18 @@ class Recipe:
     def totals(self) -> frozenset[str]:
         return frozenset(name for mode in self.modes if mode in POOLINGS for name in POOLINGS[mode].totals)
 
+    @cached_property
+    def reduction(self) -> str | None:
+        """The total, sum or max, that is all the modes need of the stored steps. A lone step is its own sum."""
+        if self.keeps_steps or self.rank == 2 or self.truncate or self.combine == "steps" or self.mixes_steps:
+            return None
+        if all(POOLINGS[mode].totals == {"max"} for mode in self.modes):
+            return "max"
+        return "sum" if self.totals <= {"sum"} else None
+
     @property
     def only_sums(self) -> bool:
-        """Whether nothing is done with the stored steps but adding them up."""
-        modes_sum = all(mode in POOLINGS and POOLINGS[mode].totals == {"sum"} for mode in self.modes)
-        return modes_sum and not self.truncate and self.combine != "steps"
+        return self.reduction == "sum" and all(POOLINGS[mode].totals for mode in self.modes)
 
     @cached_property
     def ends(self) -> Ends:

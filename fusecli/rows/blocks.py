@@ -85,15 +85,10 @@ def spans_of(steps: Steps, most_steps: int) -> list[slice]:
     return cut(steps.longest, most_steps // steps.rows)
 
 
-def sum_of_steps(rows: Rows, most_steps: int, ops: Ops) -> Array:
-    """(rows, width); in float64 if it takes several spans."""
-    sums = (ops.sum_steps(rows.read(span.start, span.stop)) for span in spans_of(rows.steps, most_steps))
-    return reduce(lambda total, more: ops.cast(total, F64) + more, sums)
-
-
 def mean_step(rows: Rows, most_steps: int, ops: Ops) -> Array:
-    """(rows, width); zeros for a row without steps."""
-    total = sum_of_steps(rows, most_steps, ops)
+    """(rows, width); zeros for a row without steps. In float64 if it takes several spans."""
+    sums = (ops.sum_steps(rows.read(span.start, span.stop)) for span in spans_of(rows.steps, most_steps))
+    total = reduce(lambda total, more: ops.cast(total, F64) + more, sums)
     return total / ops.from_host(np.maximum(rows.steps.each_count, 1)[:, None], total)
 
 

@@ -69,8 +69,9 @@ class Value:
         return self.code.emit(self.kind, f'call {self.kind} asm "", "=r,0"({self}) readnone nounwind')
 
     def math(self, name: str, *others: Value | float) -> Value:
-        """One of LLVM's float32 intrinsics, with this value as its first argument."""
-        suffix = "f32" if self.lanes == 1 else f"v{self.lanes}f32"
+        """One of LLVM's floating-point intrinsics, with this value as its first argument."""
+        element = "f64" if self.element == "double" else "f32"
+        suffix = element if self.lanes == 1 else f"v{self.lanes}{element}"
         return self.code.call(self.kind, f"llvm.{name}.{suffix}", self, *map(self.like, others))
 
     def shuffle(self, other: Value, picks: Sequence[int]) -> Value:

@@ -1,4 +1,4 @@
-"""Summing steps as they are stored, against sums in float64."""
+"""Reducing steps as they are stored, against sums in float64."""
 
 import os
 import re
@@ -6,14 +6,15 @@ import re
 import h5py
 import numpy as np
 import pytest
+import reference
 import torch
 from conftest import call
-from reference import assert_close, fenced, load, output_of, random_mask, random_tensors, run_on, save
+from reference import assert_close, fenced, flags_of, load, output_of, random_mask, random_tensors, run_on, save
 
-from fusecli.aggregate import summing
+from fusecli.aggregate import reducing
 from fusecli.backends.base import Budget
 from fusecli.backends.choice import start_backend
-from fusecli.backends.compiled import kernels, sums
+from fusecli.backends.compiled import kernels, reductions
 from fusecli.base.dtypes import BF16, F16, F32
 from fusecli.base.slicing import starts_of
 
@@ -43,7 +44,7 @@ def assert_sums(found, exact):
 @pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=lambda dtype: dtype.name)
 def test_the_kernel_sums_each_row_and_stays_inside_its_array(dtype, width, side):
     stored, exact = stored_as(dtype, random_tensors(x=(LENGTHS.sum(), width))["x"])
-    found = sums.sum_in_memory(fenced(stored, side), sums.Runs(7, ROWS, LENGTHS, width, dtype))
+    found = reductions.reduce_in_memory("sum", fenced(stored, side), reductions.Runs(7, ROWS, LENGTHS, width, dtype))
     assert_sums(found, exact)
     np.testing.assert_array_equal(found.outer[[0, 3, 5]], stored[[[0, 0], [97, 98], [99, -1]]])
 
@@ -52,8 +53,8 @@ def test_the_kernel_sums_each_row_and_stays_inside_its_array(dtype, width, side)
 @pytest.mark.parametrize("gap", [0, 3, 5000])
 @pytest.mark.parametrize(("dtype", "width"), [(F32, 17), (F32, 3001), (F16, 1000), (BF16, 70)])
 def test_the_kernel_sums_runs_wherever_they_lie_in_a_file(dtype, width, gap, order, monkeypatch):
-    monkeypatch.setattr(sums, "_BUFFER_BYTES", 0)
-    monkeypatch.setattr(sums, "aligned_floats", lambda count: fenced(np.zeros(count, "f4"), "end"))
+    monkeypatch.setattr(reductions, "_BUFFER_BYTES", 0)
+    monkeypatch.setattr(reductions, "aligned_floats", lambda count: fenced(np.zeros(count, "f4"), "end"))
     stored, exact = stored_as(dtype, random_tensors(x=(LENGTHS.sum(), width))["x"])
     addresses = np.zeros(len(LENGTHS), int)
     with open("runs", "w+b", 0) as file:
@@ -61,37 +62,57 @@ def test_the_kernel_sums_runs_wherever_they_lie_in_a_file(dtype, width, gap, ord
             file.write(b"\xff" * gap)  # NaN in every type
             addresses[run] = file.tell()
             file.write(stored[starts_of(LENGTHS)[run] :][: LENGTHS[run]].tobytes())
-        runs = sums.Runs(7, ROWS, LENGTHS, width, dtype)
-        assert_sums(sums.sum_in_file(file.fileno(), addresses, runs), exact)
+        runs = reductions.Runs(7, ROWS, LENGTHS, width, dtype)
+        assert_sums(reductions.reduce_in_file("sum", file.fileno(), addresses, runs), exact)
         file.truncate(file.tell() - 1)
-        assert sums.sum_in_file(file.fileno(), addresses, runs) is None
-    assert sums.sum_in_file(-1, addresses, runs) is None
+        assert reductions.reduce_in_file("sum", file.fileno(), addresses, runs) is None
+    assert reductions.reduce_in_file("sum", -1, addresses, runs) is None
+
+
+@pytest.mark.parametrize("width", [16, 31, 192])
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=lambda dtype: dtype.name)
+def test_the_kernel_takes_each_rows_maximum_and_keeps_nan(dtype, width):
+    floats = random_tensors(x=(LENGTHS.sum(), width))["x"] - 9
+    floats[[0, 1, 40, 96, 99, 500, -1], [0, 1, 2, 3, 4, 5, -1]] = np.nan
+    floats[0, 1:3] = -np.inf, np.inf
+    stored, exact = stored_as(dtype, floats)
+    found = reductions.reduce_in_memory("max", fenced(stored, "end"), reductions.Runs(7, ROWS, LENGTHS, width, dtype))
+    row_of_step = np.repeat(ROWS, LENGTHS)
+    np.testing.assert_array_equal(found.totals, [exact[row_of_step == row].max(0, initial=-np.inf) for row in range(7)])
 
 
 def test_every_float16_is_its_own_sum():
     stored = np.arange(1 << 16, dtype="u2").view("f2").reshape(-1, 128)[:, :100].copy()
-    runs = sums.Runs(512, np.arange(512), np.ones(512, int), 100, F16)
+    runs = reductions.Runs(512, np.arange(512), np.ones(512, int), 100, F16)
     with np.errstate(invalid="ignore"):
-        np.testing.assert_array_equal(sums.sum_in_memory(stored, runs).totals, stored.astype("f4"))
+        np.testing.assert_array_equal(reductions.reduce_in_memory("sum", stored, runs).totals, stored.astype("f4"))
 
 
 def test_lengths_that_disagree_are_refused():
     with pytest.raises(ValueError):
-        sums.sum_in_memory(np.zeros((5, 64), "f2"), sums.Runs(2, np.arange(2), np.array([2, 4]), 64, F16))
+        reductions.reduce_in_memory(
+            "sum", np.zeros((5, 64), "f2"), reductions.Runs(2, np.arange(2), np.array([2, 4]), 64, F16)
+        )
 
 
 @pytest.fixture
 def used(monkeypatch):
-    """Makes every job large enough, and names the ways of summing that were taken."""
+    """Makes every job large enough, and names the ways of reducing that were taken."""
     taken = set()
 
     def noting(way, function):
         return lambda *arguments: taken.add(way) or function(*arguments)
 
     for way in ("file", "memory"):
-        monkeypatch.setattr(sums, f"sum_in_{way}", noting(way, getattr(sums, f"sum_in_{way}")))
-    for limit in ("HALVES_WORTH_SUMMING", "FLOATS_WORTH_SUMMING", "FEWEST_STEPS"):
-        monkeypatch.setattr(summing, limit, 1)
+        monkeypatch.setattr(reductions, f"reduce_in_{way}", noting(way, getattr(reductions, f"reduce_in_{way}")))
+    for limit in (
+        "HALVES_WORTH_REDUCING",
+        "FLOATS_WORTH_REDUCING",
+        "READS_WORTH_REDUCING",
+        "FEWEST_STEPS",
+        "CALL_BYTES",
+    ):
+        monkeypatch.setattr(reducing, limit, 1)
     return taken
 
 
@@ -113,6 +134,36 @@ def test_pooling_gives_the_definition(layout, width, is_masked, storage, used, t
     total = (x.astype("f8") * real[..., None]).sum(1)
     assert_close(pooled, np.hstack([total, total / real.sum(1, keepdims=True)]))
     assert used == ({"file"} if (layout, width) == ("BTD", 70) else set())
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [
+        *((mode, {}) for mode in ("max", "last", "first", "average,last,cls")),
+        *((mode, {"skip": 2, "skip_last": 1}) for mode in ("max", "cls,first,last")),
+        ("last", {"bidirectional": True, "normalize_each": True}),
+        ("last", {"combine": "mean"}),
+        ("max", {"combine": "stack"}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("storage", ["f2", "f4"])
+def test_maxima_and_single_steps_give_the_definition(mode, options, storage, used, tiles):
+    real = random_mask((6, 40))
+    real[1], real[2, 2:], real[4, :37] = False, False, False
+    scales = random_tensors(a=(6, 40, 70), b=(6, 40, 70))
+    scales = {name: np.where(real[..., None], x - 9, np.nan).astype(storage) for name, x in scales.items()}
+    flags = ["--mode", mode, "--empty-rows", "zero", *flags_of(options)]
+    pooled = output_of("aggregate", scales | {"attention_mask": real}, *flags)["aggregated"]
+    assert_close(pooled, reference.aggregate(list(scales.values()), mode, [real, real], **options))
+    assert used == {"file"}
+
+
+def test_a_single_step_keeps_its_bits(used):
+    x = random_tensors(x=(3, 4, 20))["x"]
+    x[1, -1, :4] = -0.0, 0.0, 1e-44, -3e38
+    assert output_of("aggregate", {"x": x}, "--mode", "last")["aggregated"].tobytes() == x[:, -1].tobytes()
+    assert used == {"file"}
 
 
 def test_packed_rows_with_skipped_steps_and_empty_rows(used, tiles):
@@ -174,38 +225,57 @@ def test_files_that_share_a_plan_are_each_read_in_their_own_way(used):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--mode average,last", "--mode average,max", "--mode sum --combine steps", "--mode sum --dtype float64"]
+    "flags",
+    [
+        "--mode max,last",
+        "--mode average,max",
+        "--mode max --combine sum",
+        "--mode sum --combine steps",
+        "--mode sum --dtype float64",
+    ],
 )
 def test_other_recipes_get_the_steps_themselves(flags, used):
     output_of("aggregate", {"x": random_tensors(x=(2, 3, 64))["x"].astype("f2")}, *flags.split())
     assert not used
 
 
-def test_infinity_is_blamed_on_its_row(used):
+@pytest.mark.parametrize(("value", "name"), [(np.inf, "infinity"), (np.nan, "NaN")])
+@pytest.mark.parametrize("mode", ["average", "max", "last"])
+def test_what_is_not_finite_is_blamed_on_its_row(mode, value, name, used):
     x = random_tensors(x=(3, 4, 64))["x"].astype("f2")
-    x[1, 2, 5] = np.inf
-    assert "x holds infinity in row 1" in run_on("aggregate", {"x": x}, "--mode", "average", status=1).err
+    x[1, 3, 5] = value
+    assert f"x holds {name} in row 1" in run_on("aggregate", {"x": x}, "--mode", mode, status=1).err
     assert used
 
 
-@pytest.mark.parametrize(("step", "end"), [(0, "begins"), (-1, "ends")])
-def test_padding_with_zeros_is_noticed_among_features_that_are_often_zero(step, end, used, tiles):
+@pytest.mark.parametrize(
+    ("mode", "step", "end"),
+    [
+        ("average", 0, "begins"),
+        ("average", -1, "ends"),
+        ("max", -1, "ends"),
+        ("last", -1, "ends"),
+        ("cls", 0, "begins"),
+    ],
+)
+def test_padding_with_zeros_is_noticed_among_features_that_are_often_zero(mode, step, end, used, tiles):
     x = random_tensors(x=(5, 70, 40))["x"].clip(0)
-    assert_close(output_of("aggregate", {"x": x}, "--mode", "average")["aggregated"], x.mean(1, dtype="f8"))
+    assert_close(output_of("aggregate", {"x": x}, "--mode", mode)["aggregated"], reference.aggregate([x], mode))
     x[3, step] = 0
-    assert f"row 3 of x {end} with" in run_on("aggregate", {"x": x}, "--mode", "average", "--force", status=1).err
+    assert f"row 3 of x {end} with" in run_on("aggregate", {"x": x}, "--mode", mode, "--force", status=1).err
     assert used == {"file"}
 
 
 def test_a_file_that_shrinks_while_it_is_summed_is_an_error(used, monkeypatch):
-    path, sum_in_file = save("x.safetensors", random_tensors(x=(4, 50, 64))), sums.sum_in_file
-    monkeypatch.setattr(sums, "sum_in_file", lambda *call: os.truncate(path, 20_000) or sum_in_file(*call))
+    path, reduce_in_file = save("x.safetensors", random_tensors(x=(4, 50, 64))), reductions.reduce_in_file
+    monkeypatch.setattr(reductions, "reduce_in_file", lambda *call: os.truncate(path, 20_000) or reduce_in_file(*call))
     assert re.search("x.safetensors.*truncated", call("aggregate", path, "--mode", "sum", "-o", "out/", status=1).err)
     assert not os.path.exists("out/x.safetensors")
 
 
-def test_a_read_that_fails_only_once_does_no_harm(used, tiles, monkeypatch):
-    x, sum_in_file = random_tensors(x=(4, 50, 64))["x"], sums.sum_in_file
-    monkeypatch.setattr(sums, "sum_in_file", lambda _descriptor, *rest: sum_in_file(-1, *rest))
-    assert_close(output_of("aggregate", {"x": x}, "--mode", "average")["aggregated"], x.mean(1, dtype="f8"))
+@pytest.mark.parametrize("mode", ["average", "max", "last"])
+def test_a_read_that_fails_only_once_does_no_harm(mode, used, tiles, monkeypatch):
+    x, reduce_in_file = random_tensors(x=(4, 50, 64))["x"], reductions.reduce_in_file
+    monkeypatch.setattr(reductions, "reduce_in_file", lambda name, _descriptor, *rest: reduce_in_file(name, -1, *rest))
+    assert_close(output_of("aggregate", {"x": x}, "--mode", mode)["aggregated"], reference.aggregate([x], mode))
     assert used == {"file"}
