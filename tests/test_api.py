@@ -269,6 +269,16 @@ def test_padded_halves_are_summed_in_pieces_with_their_gradients(monkeypatch, de
         np.testing.assert_allclose(host(scale.grad), shares[..., None] * factors[:, None], torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("mode", ["last", "max,average", "sequence"])
+@pytest.mark.parametrize(("dtype", "autocast"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
+def test_autocast_to_the_other_half_type_changes_nothing(mode, dtype, autocast):
+    scales = [torch.tensor(x).to(dtype) for x in scales_for()]
+    with torch.autocast("cpu", autocast):
+        result = aggregate_multiscale(scales, mode)
+    assert result.dtype == dtype
+    assert_close(host(result), reference.aggregate(list(map(host, scales)), mode), 1e-2)
+
+
 @on_devices
 def test_a_padded_average_has_second_derivatives(device):
     scale = torch.tensor(scales_for()[0], dtype=torch.float64, device=device, requires_grad=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -31,7 +32,11 @@ class TorchOps:
         return left + right
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
-        return parts[0] if len(parts) == 1 else torch.cat(tuple(parts), axis)
+        if len(parts) == 1:
+            return parts[0]
+        # Under the CPU's autocast to one 16-bit type, cat refuses the other.
+        with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
+            return torch.cat(tuple(parts), axis)
 
     def take(self, values: Tensor, indices: np.ndarray) -> Tensor:
         return values.index_select(0, beside(indices.ravel(), values)).reshape(*indices.shape, *values.shape[1:])
