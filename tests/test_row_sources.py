@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from conftest import call
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +18,7 @@ from reference import (
     assert_close,
     flags_of,
     fuse,
+    leading_mask,
     load,
     random_tensors,
     random_weights,
@@ -237,3 +239,41 @@ def test_a_folder_of_two_formats_stops_unless_one_is_safetensors():
     put("in/c.safetensors", {"x": SAMPLE.a})
     call("aggregate", "in", "-o", "out")
     assert os.listdir("out") == ["c.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("path", "write"),
+    [
+        ("n.npy", lambda numbers: np.save("n.npy", numbers.astype(">i4"))),
+        ("n.npz", lambda numbers: np.savez_compressed("n.npz", numbers)),
+        ("n.pt", lambda numbers: torch.save(torch.tensor(numbers), "n.pt")),
+    ],
+)
+@pytest.mark.parametrize("kind", ["padded", "packed", "offsets"])
+def test_lengths_and_offsets_in_a_file_of_one_tensor(path, write, kind):
+    x, lengths = random_tensors(x=(3, 5, 4))["x"], np.array([5, 2, 3])
+    real = leading_mask(lengths, 5)
+    np.save("x.npy", x if kind == "padded" else x[real])
+    write(np.array([0, 5, 7, 10]) if kind == "offsets" else lengths)
+    flag = "--offsets" if kind == "offsets" else "--lengths"
+    call("aggregate", "x.npy", flag, path, "--mode", "average", "-o", "out.safetensors")
+    assert_close(load("out.safetensors")["aggregated"], aggregate([x], "average", [real]))
+
+
+def test_a_file_of_several_lists_must_be_joined():
+    x, lengths = random_tensors(x=(3, 5, 4))["x"], np.array([5, 2, 3])
+    np.save("x.npy", x)
+    np.savez("n.npz", n=lengths, labels=[1, 1, 2])
+    assert "--join" in call("aggregate", "x.npy", "--lengths", "n.npz", status=1).err
+    call("aggregate", "x.npy", "n.npz", "--join", "--lengths", "n", "-o", "out.safetensors")
+    assert_close(load("out.safetensors")["aggregated"], x[range(3), lengths - 1])
+
+
+def test_nan_in_a_packed_row_can_be_masked_as_the_hint_says():
+    x, real = random_tensors(x=(6, 4))["x"], np.arange(6) != 4
+    x[4, 1] = np.nan
+    np.savez("in.npz", x=x, offsets=[0, 3, 6])
+    assert "leave it out with --mask" in call("aggregate", "in.npz", "--mode", "max", status=1).err
+    np.savez("in.npz", x=x, offsets=[0, 3, 6], good=real)
+    call("aggregate", "in.npz", "--mode", "max", "--mask", "good", "-o", "out.safetensors")
+    assert_close(load("out.safetensors")["aggregated"], np.array([x[:3].max(0), x[[3, 5]].max(0)]))

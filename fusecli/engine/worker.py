@@ -81,6 +81,8 @@ class Worker(Loader):
 def nonfinite_hint(feature: Feature) -> str:
     if feature.masks:
         return "Its mask counts that step as real, so make the features again or correct the mask."
+    if feature.packing:
+        return "That step lies within a packed row, so make the features again, or leave it out with --mask."
     return "If a tensor marks it as padding, name that with --mask or --lengths."
 
 

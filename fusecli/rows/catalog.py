@@ -35,7 +35,7 @@ class Catalog:
     def __init__(self, sources: Sequence[Source], has_table: bool = False) -> None:
         self.sources, self.inputs = sources, len(sources) - has_table
         self.records = [_record(source) for source in sources]
-        self.side_sources: list[Source] = []  # text files of lengths or offsets
+        self.side_sources: list[Source] = []  # files of lengths or offsets
         self.layers: dict[Entry, list[Entry]] = {}
         self._stems = [source.stem for source in sources]
         if has_table and self._stems[-1] in self._stems[:-1]:

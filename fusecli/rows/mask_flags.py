@@ -4,17 +4,13 @@ import os
 import re
 from typing import NamedTuple
 
-import numpy as np
-
-from fusecli.base.errors import FileError, os_errors_as
-from fusecli.files.source import Source
-from fusecli.files.tensors import tensor_of
+from fusecli.files.number_lists import read_number_list
+from fusecli.files.tensors import Tensor
 from fusecli.rows.catalog import Catalog, Entry
 from fusecli.rows.options import Selection
 from fusecli.rows.padding import MaskKind
 
 NO_PADDING = "none"
-_MOST_LIST_BYTES = 1 << 30
 
 
 class MaskFlag(NamedTuple):
@@ -64,31 +60,12 @@ def _mask(catalog: Catalog, kind: MaskKind, name: str, feature: Entry | None) ->
         if kind == "mask" and name == NO_PADDING:
             return None
         if kind in ("lengths", "offsets") and os.path.isfile(name):
-            return Entry(name, name, feature.origin if feature else 0, _number_list(catalog, name).tensors[name])
+            return Entry(name, name, feature.origin if feature else 0, _list_in_file(catalog, name))
     return catalog.one(name, f"--{kind}")
 
 
-def _number_list(catalog: Catalog, path: str) -> Source:
-    """A text file with a number on each line."""
-    if known := [source for source in catalog.side_sources if source.path == path]:
-        return known[0]
-    with os_errors_as(path), Source(path, path) as source:
-        file = source.open(path)
-        words = os.pread(file.descriptor, min(file.status.st_size, _MOST_LIST_BYTES), 0).decode("utf-8-sig", "replace")
-    lines = words.splitlines()
-    try:
-        source.add(path, tensor_of(np.array([line for line in lines if line.strip()], "f8")))
-    except ValueError as error:
-        number, line = next((i, line) for i, line in enumerate(lines, 1) if line.strip() and not _is_number(line))
-        hint = "Save it as UTF-8 text with one number on each line, and nothing else."
-        raise FileError(f"line {number} is {line[:40]!r}, which isn't a number", hint, path) from error
-    catalog.side_sources.append(source)
-    return source
-
-
-def _is_number(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True
+def _list_in_file(catalog: Catalog, path: str) -> Tensor:
+    source = next((source for source in catalog.side_sources if source.path == path), None)
+    if source is None:
+        catalog.side_sources.append(source := read_number_list(path))
+    return source.tensors[path]
