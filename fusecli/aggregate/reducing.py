@@ -79,9 +79,9 @@ def reduced_rows(
         else:
             reduced = reduce_in_memory(reduction, np.ascontiguousarray(reader.read(some)), runs)
         if reduced is None:  # the usual way of reading says what is wrong
-            totals = Totals({reduction}, loader.ops)
+            rows, totals = loader.rows(feature, some, ends), Totals({reduction}, loader.ops)
             for span in spans_of(some, most_steps):
-                totals.add(loader.rows(feature, some, ends).read(span.start, span.stop), span)
+                totals.add(rows.read(span.start, span.stop), span)
             return Tokens(getattr(totals, reduction)[:, None])
         watch_for_zeros(feature, some, reduced.outer, ends)
         return Tokens(reduced.totals[:, None])

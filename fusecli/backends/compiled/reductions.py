@@ -26,12 +26,17 @@ _GAP_BYTES = 4 << 10  # a shorter gap between runs takes less time to read than 
 
 class _Reduction(NamedTuple):
     neutral: float
+    of_no_steps: float
     combine: Callable[[Value, Value], Value]
 
 
+def _maximum(left: Value, right: Value) -> Value:
+    return left.math("maximum", right)  # which keeps NaN, unlike `Value.max`
+
+
 _REDUCTIONS = {
-    "sum": _Reduction(-0.0, Value.__add__),  # adding +0 would change a lone -0
-    "max": _Reduction(-np.inf, lambda left, right: left.math("maximum", right)),  # which keeps NaN
+    "sum": _Reduction(neutral=-0.0, of_no_steps=0.0, combine=Value.__add__),  # adding +0 would change a lone -0
+    "max": _Reduction(neutral=-np.inf, of_no_steps=-np.inf, combine=_maximum),
 }
 
 
@@ -79,7 +84,7 @@ def _span_steps(runs: Runs) -> int:
 def _reduce(
     reduction: str, runs: Runs, addresses: np.ndarray, buffer: np.ndarray, descriptor: int | None
 ) -> tuple[Reduced, bool]:
-    totals = np.full((runs.rows, runs.width), -np.inf if reduction == "max" else 0, "f4")  # of rows without steps
+    totals = np.full((runs.rows, runs.width), _REDUCTIONS[reduction].of_no_steps, "f4")
     reduced = Reduced(totals, np.zeros((runs.rows, 2, runs.width), runs.dtype.storage))
     is_whole = np.ones(1, np.int64)
     if len(addresses):
